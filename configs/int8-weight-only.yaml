@@ -1,0 +1,4 @@
+# INT8 weights, packed four to an int32; activations stay as they are.
+target: compressed-tensors
+scheme: {dtype: int8, group: row, scale: f32}
+activations: none

@@ -1,0 +1,64 @@
+// The operations that a device provides. Pointers are that device's.
+#pragma once
+
+#include <memory>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "task.h"
+
+namespace fp8conv {
+
+struct Backend {
+  virtual ~Backend() = default;
+
+  // Whether calls return before their work is done.
+  virtual bool queues() const = 0;
+  // Whether `encode` can find this task's scales itself, in the read that writes the codes.
+  virtual bool one_pass(const Task& task) const = 0;
+  virtual void zero(void* memory, int64_t bytes) = 0;
+  // Raises each entry of the row-major `grid` to its group's largest magnitude.
+  virtual void find_max(const Task& task, uint32_t* grid) = 0;
+  // Stores the scale that takes each entry of `grid` to `qmax`.
+  virtual void make_scales(const Task& task, const uint32_t* grid, float qmax) = 0;
+  virtual void encode(const Task& task) = 0;
+  // `columns` has 1x32 groups and describes the transpose of the matrix at its `values`.
+  // `rows`, if not null, has 1x32 groups too and describes that matrix as it lies.
+  virtual void encode_transposed(const Task& columns, const Task* rows) = 0;
+  // With null `values`, only checks the codes and the scales.
+  virtual void decode(const Task& task) = 0;
+  virtual void compare(const Task& task, Tolerance tolerance) = 0;
+  // Fills `smoothed` from the task's values or, with `undo`, the reverse.
+  virtual void smooth(const Task& task, float* smoothed, const float* shift, const float* factor,
+                      bool undo) = 0;
+};
+
+std::unique_ptr<Backend> cpu_backend(int threads);
+// The instruction sets that this processor runs, best first; the first is in use by default.
+std::vector<std::string> cpu_instruction_sets();
+void use_instruction_set(const std::string& name);
+// Writes the transpose of a rows x cols matrix whose rows are `pitch` items apart.
+void transpose(const void* in, void* out, int64_t rows, int64_t cols, int64_t pitch, Dtype dtype);
+
+struct CudaError : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+namespace cuda {
+
+// Work is queued on `stream` and not waited for.
+std::unique_ptr<Backend> backend(int device, uintptr_t stream);
+int device_count();
+std::string device_name(int device);
+// Creates the device's context and checks that the kernels run on it.
+void start(int device);
+uintptr_t create_stream(int device);
+void destroy_stream(uintptr_t stream);
+void synchronize(uintptr_t stream);
+uintptr_t allocate(int device, int64_t bytes, bool pinned_host);
+void release(uintptr_t memory, bool pinned_host);
+void copy(uintptr_t to, uintptr_t from, int64_t bytes, uintptr_t stream);
+
+}  // namespace cuda
+}  // namespace fp8conv

@@ -1,0 +1,343 @@
+// Compiled once per instruction set. Every group shape takes the same route: a run of columns gets
+// one scale per column, and a branch-free loop that the compiler vectorizes does the rest.
+#include "kernels.h"
+
+#include "../arithmetic.h"
+
+namespace fp8conv {
+namespace {
+
+constexpr int kRun = 2048;  // Columns at a time: the arrays of one run stay in the L1 cache.
+
+template <Dtype D>
+using Bits = typename Wide<D>::Bits;
+
+template <Dtype D>
+Bits<D>* values_at(const Task& task, int64_t row, int64_t col) {
+  return static_cast<Bits<D>*>(task.values) + row * task.cols + col;
+}
+
+// How many of the `count` columns from `col` are not padding.
+int64_t real_columns(const Task& task, int64_t col, int64_t count) {
+  return greater<int64_t>(0, lesser(count, task.cols - col));
+}
+
+// Calls f(top, bottom, col, count) for each block of at most one group's rows and kRun columns. A
+// block holds whole groups' columns, or part of one group's.
+template <class F>
+void for_each_block(const Task& task, int64_t first, int64_t last, int64_t width, F&& f) {
+  const int64_t span = greater(task.group_cols, kRun / task.group_cols * task.group_cols);
+  for (int64_t top = first, bottom; top < last; top = bottom) {
+    bottom = lesser(last, (top / task.group_rows + 1) * task.group_rows);
+    for (int64_t left = 0; left < width; left += span) {
+      const int64_t right = lesser(width, left + span);
+      for (int64_t col = left; col < right; col += kRun)
+        f(top, bottom, col, int(lesser<int64_t>(kRun, right - col)));
+    }
+  }
+}
+
+// ---- Group maxima ----
+
+template <Dtype D>
+INLINE Bits<D> largest(const Bits<D>* x, int64_t count) {
+  Bits<D> most = 0;
+  for (int64_t i = 0; i < count; ++i) most = greater<Bits<D>>(most, x[i] & Wide<D>::kMask);
+  return most;
+}
+
+// The maxima, as float bits, of the groups in columns [col, col + count). Returns their number.
+template <Dtype D>
+int block_maxima(const Task& task, int64_t top, int64_t bottom, int64_t col, int64_t count,
+                 uint32_t* maxima) {
+  const int64_t size = task.group_cols, real = real_columns(task, col, count);
+  const int groups = int(ceil_div(count, size));
+  const Bits<D>* x = values_at<D>(task, top, col);
+  const auto widen = [](Bits<D> bits) { return to_bits(Wide<D>::widen(bits)); };
+  if (groups == 1) {
+    Bits<D> most = 0;
+    for (int64_t row = 0; row < bottom - top; ++row)
+      most = greater(most, largest<D>(x + row * task.cols, real));
+    maxima[0] = widen(most);
+    return 1;
+  }
+  alignas(64) Bits<D> columns[kRun];
+  if (bottom - top > 1) {
+    memset(columns, 0, sizeof columns);
+    for (int64_t row = top; row < bottom; ++row, x += task.cols)
+      for (int i = 0; i < real; ++i)
+        columns[i] = greater<Bits<D>>(columns[i], x[i] & Wide<D>::kMask);
+    x = columns;
+  }
+  int group = 0;
+  if (size == 32)  // A constant length unrolls.
+    for (; group < real / 32; ++group) maxima[group] = widen(largest<D>(x + group * 32, 32));
+  if (size == 1)
+    for (; group < real; ++group) maxima[group] = widen(x[group] & Wide<D>::kMask);
+  for (; group < groups; ++group)
+    maxima[group] = widen(largest<D>(x + group * size, lesser(size, real - group * size)));
+  return groups;
+}
+
+void find_max(const Task& task, int64_t first, int64_t last, uint32_t* grid) {
+  with_dtype(task.dtype, [&](auto d) {
+    for_each_block(task, first, last, task.cols, [&](auto top, auto bottom, auto col, int count) {
+      uint32_t maxima[kRun];
+      const int groups = block_maxima<d()>(task, top, bottom, col, count, maxima);
+      uint32_t* entry = grid + top / task.group_rows * task.grid_cols + col / task.group_cols;
+      for (int i = 0; i < groups; ++i) {  // Other threads may be raising the same entry.
+        uint32_t seen = __atomic_load_n(entry + i, __ATOMIC_RELAXED);
+        while (seen < maxima[i] && !__atomic_compare_exchange_n(entry + i, &seen, maxima[i], true,
+                                                                __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {
+        }
+      }
+    });
+  });
+}
+
+// ---- The scales of one block, a copy per column ----
+
+// The power of two that brings `scale` near 1. Error sums are taken in these units, where their
+// squares neither overflow nor vanish.
+INLINE float unit_factor(float scale) {
+  return from_bits(254 * kOne - lesser(to_bits(scale) & kInfinity, 253 * kOne));
+}
+
+struct Scales {
+  alignas(64) float of[kRun];
+  float factor;  // unit_factor of the largest.
+
+  // `scale(i)` gives the scale of the block's i-th group.
+  template <class F>
+  INLINE void fill(int64_t size, int count, F&& scale) {
+    uint32_t most = 0;
+    for (int group = 0, start = 0; start < count; ++group) {
+      const float value = scale(group);
+      const int length = int(lesser<int64_t>(size, count - start));
+      most = greater(most, to_bits(value));
+      if (length == 32)
+        for (int i = 0; i < 32; ++i) (of + start)[i] = value;
+      else
+        for (int i = 0; i < length; ++i) (of + start)[i] = value;
+      start += length;
+    }
+    factor = unit_factor(from_bits(most));
+  }
+
+  void load(const Task task, int64_t top, int64_t col, int count) {
+    const int64_t row = top / task.group_rows, group = col / task.group_cols;
+    uint32_t flags = 0;
+    fill(task.group_cols, count, [&](int i) { return load_scale(task, row, group + i, flags); });
+    task.report->flags |= flags;
+  }
+
+  template <Dtype D>
+  void compute(const Task task, int64_t top, int64_t bottom, int64_t col, int count) {
+    if (col % task.group_cols) return;  // A later run of a wide group: `of` already holds it.
+    uint32_t maxima[kRun], flags = 0;
+    block_maxima<D>(task, top, bottom, col, count < kRun ? count : greater<int64_t>(count, task.group_cols), maxima);
+    const int64_t row = top / task.group_rows, group = col / task.group_cols;
+    const float qmax = largest_code(task.format.element);
+    fill(task.group_cols, count, [&](int i) {
+      const float scale = choose_scale(maxima[i], qmax, task.format, flags);
+      store_scale(task, row, group + i, scale);
+      return scale;
+    });
+    task.report->flags |= flags;
+  }
+};
+
+// ---- One run of one row ----
+
+void add_errors(Report& report, float signal, float noise, uint32_t worst, float factor) {
+  const double back = 1.0 / factor;
+  report.signal += signal * back * back;
+  report.noise += noise * back * back;
+  report.max_error = greater(report.max_error, worst);
+}
+
+template <Dtype D, Element E, bool kMeasure>
+void encode_run(const Bits<D>* __restrict x, const Scales& scales, uint8_t* __restrict codes,
+                int count, const Format format, Report& report) {
+  alignas(64) uint32_t wide[kRun];
+  const float factor = scales.factor;
+  float signal = 0, noise = 0;
+  uint32_t worst = 0, reach = 0, underflowed = 0;
+#pragma omp simd reduction(+ : signal, noise, underflowed) reduction(max : worst, reach)
+  for (int i = 0; i < count; ++i) {
+    const float value = Wide<D>::widen(x[i]), v = value / scales.of[i];
+    float rounded;
+    wide[i] = Narrow<E>::encode(v, format, rounded);
+    if constexpr (kMeasure) {
+      const float error = rounded * scales.of[i] - value;
+      signal += (value * factor) * (value * factor);
+      noise += (error * factor) * (error * factor);
+      worst = greater(worst, magnitude(error));
+      reach = greater(reach, magnitude(v));
+      underflowed += (rounded == 0) & (value != 0);
+    }
+  }
+  for (int i = 0; i < count; ++i) codes[i] = uint8_t(wide[i]) ^ uint8_t(format.flip);
+
+  if (to_bits(Wide<D>::widen(largest<D>(x, count))) >= kLarge)
+    for (int i = 0; i < count; ++i)
+      report.flags |= check_large<E>(Wide<D>::widen(x[i]), scales.of[i], format);
+  if constexpr (kMeasure) {
+    add_errors(report, signal, noise, worst, factor);
+    report.underflowed += underflowed;
+    if (is_clipped(from_bits(reach), format) || is_clipped(-from_bits(reach), format)) {
+      uint32_t clipped = 0;
+      for (int i = 0; i < count; ++i)
+        clipped += is_clipped(Wide<D>::widen(x[i]) / scales.of[i], format);
+      report.clipped += clipped;
+    }
+  }
+}
+
+void encode(const Task& task, int64_t first, int64_t last) {
+  with_types(task, [&](auto d, auto e) {
+    constexpr Dtype D = d();
+    const auto run = task.measure ? encode_run<D, e(), true> : encode_run<D, e(), false>;
+    Scales scales;
+    for_each_block(task, first, last, task.pitch, [&](auto top, auto bottom, auto col, int count) {
+      const int real = int(real_columns(task, col, count));
+      if (task.given)
+        scales.load(task, top, col, real);
+      else
+        scales.compute<D>(task, top, bottom, col, count);
+      for (int64_t row = top; task.codes && row < bottom; ++row) {
+        uint8_t* codes = task.codes + row * task.pitch + col;
+        run(values_at<D>(task, row, col), scales, codes, real, task.format, *task.report);
+        memset(codes + real, task.format.flip, count - real);
+      }
+    });
+  });
+}
+
+// Calls f(values, scales, codes, count) for each run of a task whose codes and scales exist.
+template <Dtype D, class F>
+void for_each_encoded_run(const Task& task, int64_t first, int64_t last, F&& f) {
+  Scales scales;
+  alignas(64) Bits<D> discarded[kRun];
+  for_each_block(task, first, last, task.cols, [&](auto top, auto bottom, auto col, int count) {
+    scales.load(task, top, col, count);
+    for (int64_t row = top; row < bottom; ++row)
+      f(task.values ? values_at<D>(task, row, col) : discarded, scales,
+        task.codes + row * task.pitch + col, count);
+  });
+}
+
+template <Dtype D, Element E>
+void decode_run(Bits<D>* __restrict y, const Scales& scales, const uint8_t* __restrict codes,
+                int count, const Format format, Report& report) {
+  for (int i = 0; i < count; ++i)
+    y[i] = Wide<D>::narrow(Narrow<E>::decode(codes[i], format) * scales.of[i]);
+  if (largest<D>(y, count) < Wide<D>::kInf) return;
+  for (int i = 0; i < count; ++i)
+    if ((y[i] & Wide<D>::kMask) >= Wide<D>::kInf)
+      report.flags |= explain_non_finite(Narrow<E>::decode(codes[i], format), scales.of[i]);
+}
+
+void decode(const Task& task, int64_t first, int64_t last) {
+  with_types(task, [&](auto d, auto e) {
+    constexpr Dtype D = d();
+    constexpr Element E = e();
+    for_each_encoded_run<D>(task, first, last, [&](auto* y, auto& scales, auto* codes, int count) {
+      decode_run<D, E>(y, scales, codes, count, task.format, *task.report);
+    });
+  });
+}
+
+template <Dtype D, Element E>
+void compare_run(const Bits<D>* __restrict x, const Scales& scales, const uint8_t* __restrict codes,
+                 int count, const Format format, const Tolerance tolerance, Report& report) {
+  alignas(64) float decoded[kRun];
+  for (int i = 0; i < count; ++i) decoded[i] = Narrow<E>::decode(codes[i], format);
+  const float factor = scales.factor;
+  float signal = 0, noise = 0;
+  uint32_t worst = 0, peak = 0, excess = 0;
+#pragma omp simd reduction(+ : signal, noise, excess) reduction(max : worst, peak)
+  for (int i = 0; i < count; ++i) {
+    const float value = Wide<D>::widen(x[i]), error = decoded[i] * scales.of[i] - value;
+    signal += (value * factor) * (value * factor);
+    noise += (error * factor) * (error * factor);
+    worst = greater(worst, magnitude(error));
+    peak = greater(peak, magnitude(decoded[i]));
+    excess += is_excess<E>(value / scales.of[i], decoded[i], format, tolerance);
+  }
+  add_errors(report, signal, noise, worst, factor);
+  report.excess += excess;
+  report.max_code = greater(report.max_code, peak);
+  if (peak >= kInfinity) report.flags |= kBadCode;
+}
+
+void compare(const Task& task, int64_t first, int64_t last, Tolerance tolerance) {
+  with_types(task, [&](auto d, auto e) {
+    constexpr Dtype D = d();
+    constexpr Element E = e();
+    for_each_encoded_run<D>(task, first, last, [&](auto* x, auto& scales, auto* codes, int count) {
+      compare_run<D, E>(x, scales, codes, count, task.format, tolerance, *task.report);
+    });
+  });
+}
+
+void smooth(const Task& task, int64_t first, int64_t last, float* smoothed, const float* shift,
+            const float* factor, bool undo) {
+  with_dtype(task.dtype, [&](auto d) {
+    using W = Wide<d()>;
+    const int64_t cols = task.cols;
+    for (int64_t row = first; row < last; ++row) {
+      Bits<d()>* __restrict x = values_at<d()>(task, row, 0);
+      float* __restrict y = smoothed + row * cols;
+      if (undo) {
+        for (int64_t i = 0; i < cols; ++i)
+          x[i] = W::narrow(apply_smoothing(y[i], shift[i], factor[i], true));
+        if (largest<d()>(x, cols) >= W::kInf) task.report->flags |= kOverflow;
+      } else {
+        for (int64_t i = 0; i < cols; ++i)
+          y[i] = apply_smoothing(W::widen(x[i]), shift[i], factor[i], false);
+      }
+    }
+  });
+}
+
+// ---- Transposition ----
+
+// log2(N) perfect shuffles of N x N items transpose them; each shuffle is a few vector unpacks.
+template <class T, int N>
+INLINE void transpose_tile(const T* in, int64_t in_pitch, T* out, int64_t out_pitch) {
+  alignas(64) T a[N * N], b[N * N];
+  T *from = a, *to = b;
+  for (int row = 0; row < N; ++row) memcpy(a + row * N, in + row * in_pitch, N * sizeof(T));
+  for (int round = 1; round < N; round *= 2) {
+    for (int i = 0; i < N * N / 2; ++i) to[2 * i] = from[i], to[2 * i + 1] = from[i + N * N / 2];
+    T* const done = to;
+    to = from, from = done;
+  }
+  for (int row = 0; row < N; ++row) memcpy(out + row * out_pitch, from + row * N, N * sizeof(T));
+}
+
+void transpose(const void* from, void* to, int64_t rows, int64_t cols, int64_t pitch, Dtype dtype) {
+  with_dtype(dtype, [&](auto d) {
+    using T = Bits<d()>;
+    constexpr int N = 64 / sizeof(T);  // Whole cache lines, in and out.
+    const T* in = static_cast<const T*>(from);
+    T* out = static_cast<T*>(to);
+    for (int64_t top = 0; top < rows; top += N)
+      for (int64_t left = 0; left < cols; left += N) {
+        if (top + N <= rows && left + N <= cols) {
+          transpose_tile<T, N>(in + top * pitch + left, pitch, out + left * rows + top, rows);
+          continue;
+        }
+        for (int64_t col = left; col < lesser(cols, left + N); ++col)
+          for (int64_t row = top; row < lesser(rows, top + N); ++row)
+            out[col * rows + row] = in[row * pitch + col];
+      }
+  });
+}
+
+}  // namespace
+
+const CpuKernels KERNELS = {find_max, encode, decode, compare, smooth, transpose};
+
+}  // namespace fp8conv

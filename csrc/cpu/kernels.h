@@ -1,0 +1,20 @@
+// The CPU kernels of one instruction set. Each covers rows [first, last) on the calling thread.
+#pragma once
+
+#include "../task.h"
+
+namespace fp8conv {
+
+struct CpuKernels {
+  void (*find_max)(const Task&, int64_t first, int64_t last, uint32_t* grid);
+  void (*encode)(const Task&, int64_t first, int64_t last);
+  void (*decode)(const Task&, int64_t first, int64_t last);
+  void (*compare)(const Task&, int64_t first, int64_t last, Tolerance);
+  void (*smooth)(const Task&, int64_t first, int64_t last, float* smoothed, const float* shift,
+                 const float* factor, bool undo);
+  void (*transpose)(const void* in, void* out, int64_t rows, int64_t cols, int64_t pitch, Dtype);
+};
+
+extern const CpuKernels kernels_baseline, kernels_avx2, kernels_avx512;
+
+}  // namespace fp8conv

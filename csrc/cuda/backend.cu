@@ -1,0 +1,152 @@
+// Picks the kernel for a task, and wraps the few runtime calls that Python needs.
+#include "launch.cuh"
+
+namespace fp8conv::cuda {
+namespace {
+
+void check(cudaError_t status) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // Or the next launch would report it again.
+  throw CudaError(cudaGetErrorString(status));
+}
+
+// Makes a device current for a scope. The caller's (torch's, perhaps) comes back afterwards.
+class Using {
+ public:
+  explicit Using(int device) : device_(device) {
+    check(cudaGetDevice(&previous_));
+    if (previous_ != device_) check(cudaSetDevice(device_));
+  }
+  ~Using() {
+    if (previous_ != device_) cudaSetDevice(previous_);
+  }
+
+ private:
+  int device_, previous_;
+};
+
+// One scale and no padding: the rows may be joined, which aligns every access at any width.
+Task flattened(Task task) {
+  if (task.grid_rows * task.grid_cols == 1 && task.cols == task.pitch && task.rows * task.cols <= kLongestSide) {
+    task.cols = task.pitch = task.group_cols = task.rows * task.cols;
+    task.rows = task.group_rows = 1;
+  }
+  return task;
+}
+
+class Gpu final : public Backend {
+ public:
+  Gpu(int device, cudaStream_t stream) : device_(device), stream_(stream) {}
+
+  bool queues() const override { return true; }
+
+  bool one_pass(const Task& task) const override { return fits_lanes(task) || (task.group_cols >= 16 && fits_team(task)); }
+
+  void zero(void* memory, int64_t bytes) override {
+    launch([&] { check(cudaMemsetAsync(memory, 0, bytes, stream_)); });
+  }
+
+  void find_max(const Task& task, uint32_t* grid) override {
+    launch([&] { cuda::find_max(flattened(task), grid, stream_); });
+  }
+
+  void make_scales(const Task& task, const uint32_t* grid, float qmax) override {
+    launch([&] { cuda::make_scales(task, grid, qmax, stream_); });
+  }
+
+  void encode(const Task& task) override {
+    launch([&] {
+      if (!task.given) return fits_lanes(task) ? encode_lanes(task, stream_) : encode_team(task, stream_);
+      if (!task.codes) return;
+      uniform(task, 16) ? encode_lanes(flattened(task), stream_) : encode_columns(task, stream_);
+    });
+  }
+
+  void encode_transposed(const Task& columns, const Task* rows) override {
+    launch([&] { cuda::encode_transposed(columns, rows, stream_); });
+  }
+
+  void decode(const Task& task) override {
+    launch([&] { cuda::decode(flattened(task), stream_); });
+  }
+
+  void compare(const Task& task, Tolerance tolerance) override {
+    launch([&] { cuda::compare(task, tolerance, stream_); });
+  }
+
+  void smooth(const Task& task, float* smoothed, const float* shift, const float* factor, bool undo) override {
+    launch([&] { cuda::smooth(task, smoothed, shift, factor, undo, stream_); });
+  }
+
+ private:
+  template <class F>
+  void launch(F&& f) {
+    const Using scope(device_);
+    f();
+    check(cudaGetLastError());
+  }
+
+  int device_;
+  cudaStream_t stream_;
+};
+
+__global__ void probe_kernel() {}
+
+cudaStream_t as_stream(uintptr_t handle) { return reinterpret_cast<cudaStream_t>(handle); }
+
+}  // namespace
+
+std::unique_ptr<Backend> backend(int device, uintptr_t stream) { return std::make_unique<Gpu>(device, as_stream(stream)); }
+
+int device_count() {
+  int driver = 0, count = 0;
+  check(cudaDriverGetVersion(&driver));
+  if (driver == 0) throw CudaError("no NVIDIA driver is installed");
+  if (driver / 1000 < CUDART_VERSION / 1000)
+    throw CudaError("the NVIDIA driver supports CUDA " + std::to_string(driver / 1000) +
+                    " but the kernels were built with CUDA " + std::to_string(CUDART_VERSION / 1000) +
+                    "; update the driver, or reinstall with that version's nvcc on PATH");
+  check(cudaGetDeviceCount(&count));
+  return count;
+}
+
+std::string device_name(int device) {
+  cudaDeviceProp properties;
+  check(cudaGetDeviceProperties(&properties, device));
+  return properties.name;
+}
+
+void start(int device) {
+  const Using scope(device);
+  cudaFuncAttributes attributes;
+  check(cudaFuncGetAttributes(&attributes, probe_kernel));
+}
+
+uintptr_t create_stream(int device) {
+  check(cudaSetDevice(device));  // The calling thread works for this device from here on.
+  cudaStream_t stream;
+  check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
+  return reinterpret_cast<uintptr_t>(stream);
+}
+
+void destroy_stream(uintptr_t stream) { check(cudaStreamDestroy(as_stream(stream))); }
+
+void synchronize(uintptr_t stream) { check(cudaStreamSynchronize(as_stream(stream))); }
+
+uintptr_t allocate(int device, int64_t bytes, bool pinned_host) {
+  const Using scope(device);
+  void* memory;
+  check(pinned_host ? cudaHostAlloc(&memory, bytes, cudaHostAllocPortable) : cudaMalloc(&memory, bytes));
+  return reinterpret_cast<uintptr_t>(memory);
+}
+
+void release(uintptr_t memory, bool pinned_host) {
+  void* pointer = reinterpret_cast<void*>(memory);
+  check(pinned_host ? cudaFreeHost(pointer) : cudaFree(pointer));
+}
+
+void copy(uintptr_t to, uintptr_t from, int64_t bytes, uintptr_t stream) {
+  check(cudaMemcpyAsync(reinterpret_cast<void*>(to), reinterpret_cast<void*>(from), bytes, cudaMemcpyDefault, as_stream(stream)));
+}
+
+}  // namespace fp8conv::cuda

@@ -1,0 +1,224 @@
+// What one thread does with a few neighbouring elements, held in registers.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include "../arithmetic.h"
+
+#define DEVICE __device__ __forceinline__
+
+namespace fp8conv::cuda {
+
+constexpr unsigned kWarp = 0xFFFFFFFF;
+
+// Division of an index by a number known at launch, as a multiplication.
+struct Divider {
+  uint32_t divisor, low, high;  // `high` and `low` are the halves of (2^64 - 1) / divisor.
+  explicit Divider(int64_t d) : divisor(uint32_t(d)), low(uint32_t(~0ull / d)), high(uint32_t(~0ull / d >> 32)) {}
+  DEVICE uint32_t quotient(uint32_t n) const { return uint32_t((uint64_t(n + 1) * high + __umulhi(n + 1, low)) >> 32); }
+};
+
+template <class T>
+DEVICE T* offset(T* matrix, int row, int64_t pitch, int col) {
+  return matrix + (int64_t(row) * int(pitch) + col);
+}
+
+// N items of type T, moved 16 bytes at a time wherever the address and the matrix's edge allow.
+// Only items [begin, end) exist; the others read as zero.
+template <class T, int N>
+struct Packed {
+  static constexpr int kWords = N * sizeof(T) / 4, kPerWord = 4 / sizeof(T);
+  static constexpr int kAlignment = kWords >= 4 ? 16 : 8;
+  uint32_t words[kWords];
+
+  DEVICE T get(int i) const { return T(words[i / kPerWord] >> (i % kPerWord * 8 * sizeof(T))); }
+  DEVICE void put(int i, T item) {
+    const uint32_t kept = i % kPerWord ? words[i / kPerWord] : 0;  // Items are put in order.
+    words[i / kPerWord] = kept | uint32_t(item) << (i % kPerWord * 8 * sizeof(T));
+  }
+
+  // Drops the first item and appends one. Loops use it where an index would spill the registers.
+  DEVICE void shift_in(uint32_t item) {
+#pragma unroll
+    for (int w = 0; w < kWords; ++w)
+      words[w] = __funnelshift_rc(words[w], w + 1 < kWords ? words[w + 1] : item, 8 * sizeof(T));
+  }
+
+  static DEVICE bool whole(const T* at, int begin, int end) {
+    return begin <= 0 && end >= N && reinterpret_cast<uintptr_t>(at) % kAlignment == 0;
+  }
+
+  DEVICE void load(const T* at, int begin, int end) {
+    if (!whole(at, begin, end)) {
+#pragma unroll
+      for (int i = 0; i < N; ++i) put(i, i >= begin && i < end ? __ldg(at + i) : T(0));
+    } else if constexpr (kWords == 2) {
+      const uint2 v = __ldg(reinterpret_cast<const uint2*>(at));
+      words[0] = v.x, words[1] = v.y;
+    } else {
+#pragma unroll
+      for (int i = 0; i < kWords; i += 4) {
+        const uint4 v = __ldg(reinterpret_cast<const uint4*>(at) + i / 4);
+        words[i] = v.x, words[i + 1] = v.y, words[i + 2] = v.z, words[i + 3] = v.w;
+      }
+    }
+  }
+
+  // For a chunk that is `whole`.
+  DEVICE void store(T* at) const {
+    if constexpr (kWords == 2) {
+      __stwb(reinterpret_cast<uint2*>(at), make_uint2(words[0], words[1]));
+    } else {
+#pragma unroll
+      for (int i = 0; i < kWords; i += 4)
+        __stwb(reinterpret_cast<uint4*>(at) + i / 4,
+               make_uint4(words[i], words[i + 1], words[i + 2], words[i + 3]));
+    }
+  }
+
+  DEVICE void store(T* at, int begin, int end) const {
+    if (whole(at, begin, end)) return store(at);
+#pragma unroll
+    for (int i = 0; i < N; ++i)
+      if (i >= begin && i < end) at[i] = get(i);
+  }
+};
+
+template <class To, class From>
+DEVICE To reinterpret(From from) {
+  To to;
+  memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+// N weights.
+template <Dtype D, int N>
+struct Values : Packed<typename Wide<D>::Bits, N> {
+  using Bits = typename Wide<D>::Bits;
+  using Pair = std::conditional_t<D == Dtype::f16, __half2, __nv_bfloat162>;
+  using Packed<Bits, N>::words;
+
+  static DEVICE Bits* address(const Task& task, int row, int col) {
+    return offset(static_cast<Bits*>(task.values), row, task.cols, col);
+  }
+
+  DEVICE void read(const Task& task, int row, int col) {
+    this->load(address(task, row, col), 0, row < int(task.rows) ? int(task.cols) - col : 0);
+  }
+
+  DEVICE float operator[](int i) const {
+    if constexpr (D == Dtype::f32) return from_bits(words[i]);
+    if constexpr (D == Dtype::f16) return __half2float(__ushort_as_half(this->get(i)));
+    if constexpr (D == Dtype::bf16) return from_bits(i % 2 ? words[i / 2] & ~0xFFFFu : words[i / 2] << 16);
+  }
+
+  DEVICE void assign(const float (&x)[N]) {
+#pragma unroll
+    for (int i = 0; i < N; i += 2) {
+      if constexpr (D == Dtype::f32) words[i] = to_bits(x[i]), words[i + 1] = to_bits(x[i + 1]);
+      if constexpr (D == Dtype::f16) words[i / 2] = reinterpret<uint32_t>(__floats2half2_rn(x[i], x[i + 1]));
+      if constexpr (D == Dtype::bf16) words[i / 2] = reinterpret<uint32_t>(__floats2bfloat162_rn(x[i], x[i + 1]));
+    }
+  }
+
+  // The larger magnitude of each item of two words. NaN wins.
+  static DEVICE uint32_t larger(uint32_t a, uint32_t b) {
+    if constexpr (D == Dtype::f32) return max(a & kMagnitude, b & kMagnitude);
+    else return reinterpret<uint32_t>(__hmax2_nan(__habs2(reinterpret<Pair>(a)), __habs2(reinterpret<Pair>(b))));
+  }
+
+  DEVICE int zeros() const {
+    int count = 0;
+    if constexpr (D == Dtype::f32) {
+#pragma unroll
+      for (int i = 0; i < N; ++i) count += (*this)[i] == 0;
+    } else {
+      Pair counts{};
+#pragma unroll
+      for (int i = 0; i < N / 2; ++i) counts = __hadd2(counts, __heq2(reinterpret<Pair>(words[i]), Pair{}));
+      count = int(__low2float(counts) + __high2float(counts));
+    }
+    return count;
+  }
+
+  // The largest magnitude, as float bits.
+  DEVICE uint32_t amax() const {
+    Values<D, 4> most{};
+#pragma unroll
+    for (int i = 0; i < this->kWords; ++i) most.words[0] = larger(most.words[0], words[i]);
+    return max(magnitude(most[0]), magnitude(most[1]));
+  }
+};
+
+// N codes. Ada and later convert two FP8 values in one instruction.
+template <Element E, int N>
+struct Codes : Packed<uint8_t, N> {
+  using Packed<uint8_t, N>::words;
+#if __CUDA_ARCH__ >= 890
+  static constexpr bool kHardware = E == Element::e4m3 || E == Element::e5m2;
+#else
+  static constexpr bool kHardware = false;
+#endif
+
+  static DEVICE uint32_t encode_word(const float (&v)[4]) {
+    uint16_t low, high;
+    if constexpr (E == Element::e4m3) {
+      asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(low) : "f"(v[1]), "f"(v[0]));
+      asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(high) : "f"(v[3]), "f"(v[2]));
+    } else {
+      asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(low) : "f"(v[1]), "f"(v[0]));
+      asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(high) : "f"(v[3]), "f"(v[2]));
+    }
+    uint32_t word;
+    asm("mov.b32 %0, {%1, %2};" : "=r"(word) : "h"(low), "h"(high));
+    return word;
+  }
+
+  static DEVICE float2 decode_pair(uint16_t pair) {
+    uint32_t halves;
+    if constexpr (E == Element::e4m3)
+      asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pair));
+    else
+      asm("cvt.rn.f16x2.e5m2x2 %0, %1;" : "=r"(halves) : "h"(pair));
+    return __half22float2(reinterpret<__half2>(halves));
+  }
+
+  // Sets word `w` from four values over their scales, and gives the values of the four codes.
+  DEVICE void encode(int w, const float (&v)[4], const Format& format, float (&rounded)[4]) {
+    if constexpr (kHardware) {
+      words[w] = encode_word(v);
+      decode(w, format, rounded);
+    } else {
+      uint32_t c[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) c[i] = Narrow<E>::encode(v[i], format, rounded[i]);
+      words[w] = __byte_perm(__byte_perm(c[0], c[1], 0x40), __byte_perm(c[2], c[3], 0x40), 0x5410);
+      if constexpr (E == Element::int8) words[w] ^= format.flip * 0x01010101;
+    }
+  }
+
+  DEVICE void decode(int w, const Format& format, float (&out)[4]) const {
+    if constexpr (kHardware) {
+      const float2 low = decode_pair(uint16_t(words[w])), high = decode_pair(words[w] >> 16);
+      out[0] = low.x, out[1] = low.y, out[2] = high.x, out[3] = high.y;
+    } else {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) out[i] = Narrow<E>::decode(this->get(4 * w + i), format);
+    }
+  }
+
+  // How many codes are zero: adding 0x7F to a byte's low bits sets its top bit unless they all are.
+  DEVICE int zeros(const Format& format) const {
+    uint32_t marks = 0;
+#pragma unroll
+    for (int w = 0; w < N / 4; ++w) {
+      const uint32_t word = E == Element::int8 ? words[w] ^ format.flip * 0x01010101 : words[w];
+      const uint32_t filled = ((word & 0x7F7F7F7F) + 0x7F7F7F7F) | (E == Element::int8 ? word : 0);
+      marks |= (~filled & 0x80808080) >> w;
+    }
+    return __popc(marks);
+  }
+};
+
+}  // namespace fp8conv::cuda

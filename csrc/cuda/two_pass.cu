@@ -1,0 +1,171 @@
+// Groups that no team can hold (a tensor, a column): their maxima, their scales, and the encoding
+// of values whose neighbours have other scales.
+#include "launch.cuh"
+
+namespace fp8conv::cuda {
+namespace {
+
+constexpr int kLoads = 4;  // In flight per thread.
+
+// Both maximum kernels start at the end of the matrix. The second pass then begins with what is
+// still in the L2 cache.
+template <Dtype D>
+__global__ void __launch_bounds__(kThreads, 5)
+    wide_max_kernel(const Task task, const Chunks<8> chunks, const int spans, uint32_t* grid) {
+  __shared__ uint32_t maxima[kThreads / 32];
+  uint32_t most = 0;
+  for (int span = spans - 1 - blockIdx.x; span >= 0; span -= gridDim.x) {
+    Values<D, 8> values[kLoads];
+    int row[kLoads], col[kLoads];
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i) {
+      chunks.locate((span * kLoads + i) * kThreads + threadIdx.x, row[i], col[i]);
+      values[i].read(task, row[i], col[i]);
+    }
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i) {
+      uint32_t amax = values[i].amax();
+      most = max(most, amax);
+      if (task.grid_rows * task.grid_cols == 1) continue;
+      const int64_t group = chunks.group_rows.quotient(row[i]) * task.grid_cols + chunks.group_cols.quotient(col[i]);
+      const bool shared = __all_sync(kWarp, group == __shfl_sync(kWarp, group, 0));
+      if (shared) amax = __reduce_max_sync(kWarp, amax);
+      if (amax && (!shared || threadIdx.x % 32 == 0)) atomicMax(grid + group, amax);
+    }
+  }
+  if (task.grid_rows * task.grid_cols > 1) return;
+  most = __reduce_max_sync(kWarp, most);
+  if (threadIdx.x % 32 == 0) maxima[threadIdx.x / 32] = most;
+  __syncthreads();
+  if (threadIdx.x >= 32) return;
+  most = __reduce_max_sync(kWarp, maxima[threadIdx.x % (kThreads / 32)]);
+  if (threadIdx.x == 0) atomicMax(grid, most);
+}
+
+// Tiles of 256 columns by at most `height` rows, none of which spans two rows of groups. A thread
+// keeps to the same eight columns.
+struct Tiles {
+  static constexpr int kCols = 256, kWarps = kThreads / 32;
+  Divider across, per_group, group_cols;
+  int height, count;
+
+  Tiles(const Task& task, int rows)
+      : across(ceil_div(task.pitch, kCols)),
+        per_group(ceil_div(task.group_rows, rows)),
+        group_cols(task.group_cols),
+        height(rows),
+        count(countable(task.grid_rows * across.divisor * per_group.divisor)) {}
+
+  struct Tile {
+    int grid_row, top, bottom, left;
+  };
+
+  DEVICE Tile locate(const Task& task, int index) const {
+    const int down = across.quotient(index), grid_row = per_group.quotient(down);
+    const int start = grid_row * int(task.group_rows);
+    const int top = start + (down - grid_row * per_group.divisor) * height;
+    const int bottom = min(top + height, start + min(int(task.group_rows), int(task.rows) - start));
+    return {grid_row, top, bottom, int(index - down * across.divisor) * kCols};
+  }
+
+  // Calls f(values, row) for this thread's rows of the tile.
+  template <Dtype D, class F>
+  static DEVICE void walk(const Task& task, const Tile& tile, int col, F&& f) {
+    for (int row = tile.top + threadIdx.x / 32; row < tile.bottom; row += kWarps * kLoads) {
+      Values<D, 8> values[kLoads];
+#pragma unroll
+      for (int i = 0; i < kLoads; ++i) values[i].read(task, min(row + i * kWarps, tile.bottom - 1), col);
+#pragma unroll
+      for (int i = 0; i < kLoads; ++i)
+        if (row + i * kWarps < tile.bottom) f(values[i], row + i * kWarps);
+    }
+  }
+};
+
+template <Dtype D>
+__global__ void __launch_bounds__(kThreads, 4) column_max_kernel(const Task task, const Tiles tiles, uint32_t* grid) {
+  __shared__ uint32_t maxima[Tiles::kWarps][Tiles::kCols];
+  for (int index = tiles.count - 1 - blockIdx.x; index >= 0; index -= gridDim.x) {
+    const Tiles::Tile tile = tiles.locate(task, index);
+    const int first = threadIdx.x % 32 * 8;
+    Values<D, 8> most{};
+    Tiles::walk<D>(task, tile, tile.left + first, [&](const Values<D, 8>& values, int) {
+#pragma unroll
+      for (int w = 0; w < most.kWords; ++w) most.words[w] = most.larger(most.words[w], values.words[w]);
+    });
+#pragma unroll
+    for (int i = 0; i < 8; ++i) maxima[threadIdx.x / 32][first + i] = magnitude(most[i]);
+    __syncthreads();
+    uint32_t amax = 0;
+#pragma unroll
+    for (int warp = 0; warp < Tiles::kWarps; ++warp) amax = max(amax, maxima[warp][threadIdx.x]);
+    if (amax)
+      atomicMax(grid + tile.grid_row * task.grid_cols + tiles.group_cols.quotient(tile.left + threadIdx.x), amax);
+    __syncthreads();
+  }
+}
+
+__global__ void __launch_bounds__(kThreads)
+    scales_kernel(const Task task, const Divider grid_cols, const uint32_t groups, const uint32_t* grid, const float qmax) {
+  Tally tally;
+  const uint32_t i = blockIdx.x * kThreads + threadIdx.x, row = grid_cols.quotient(i);
+  if (i < groups) store_scale(task, row, i - row * grid_cols.divisor, choose_scale(grid[i], qmax, task.format, tally.flags));
+  tally.publish(task.report, false);
+}
+
+template <Dtype D, Element E, bool kMeasure>
+__global__ void __launch_bounds__(kThreads, 3) columns_kernel(const Task task, const Tiles tiles) {
+  __shared__ float scales[8][32];  // Of item i of lane l, at [i][l].
+  const int lane = threadIdx.x % 32;
+  Tally tally;
+  for (int index = blockIdx.x; index < tiles.count; index += gridDim.x) {
+    const Tiles::Tile tile = tiles.locate(task, index);
+    const int col = tile.left + lane * 8, own = col + threadIdx.x / 32;
+    scales[threadIdx.x / 32][lane] = own < int(task.cols) ? load_scale(task, tile.grid_row, tiles.group_cols.quotient(own), tally.flags) : 1;
+    __syncthreads();
+    Divisor divisors[8];
+    bool ordinary = true;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      divisors[i] = Divisor::of(scales[i][lane]);
+      ordinary &= Divisor::takes(divisors[i].scale);
+    }
+    Tiles::walk<D>(task, tile, col, [&](const Values<D, 8>& x, int row) {
+      const Codes<E, 8> codes = ordinary && Divisor::takes_values(x.amax())
+          ? encode_quickly<E, kMeasure>(x, [&](int i) { return divisors[i]; }, true, task.format, tally)
+          : encode_slowly<E, kMeasure>(x, [&](int i) { return scales[i][lane]; }, task.format, tally);
+      codes.store(offset(task.codes, row, task.pitch, col), 0, int(task.pitch) - col);
+    });
+    __syncthreads();
+  }
+  tally.publish(task.report, kMeasure);
+}
+
+}  // namespace
+
+void find_max(const Task& task, uint32_t* grid, cudaStream_t stream) {
+  with_dtype(task.dtype, [&](auto d) {
+    if (uniform(task, 8)) {
+      const Chunks<8> chunks(task, ceil_div(task.cols, 8));
+      const int spans = int(ceil_div(chunks.count, kThreads * kLoads));
+      wide_max_kernel<d()><<<blocks_for(spans, true), kThreads, 0, stream>>>(task, chunks, spans, grid);
+    } else {
+      const Tiles tiles(task, 128);
+      column_max_kernel<d()><<<blocks_for(tiles.count), kThreads, 0, stream>>>(task, tiles, grid);
+    }
+  });
+}
+
+void make_scales(const Task& task, const uint32_t* grid, float qmax, cudaStream_t stream) {
+  const uint32_t groups = countable(task.grid_rows * task.grid_cols);
+  scales_kernel<<<blocks_for(ceil_div(groups, kThreads)), kThreads, 0, stream>>>(task, Divider(task.grid_cols), groups, grid, qmax);
+}
+
+void encode_columns(const Task& task, cudaStream_t stream) {
+  const Tiles tiles(task, 64);
+  with_types_and_measure(task, [&](auto d, auto e, auto measure) {
+    columns_kernel<d(), e(), measure()><<<blocks_for(tiles.count, task.measure), kThreads, 0, stream>>>(task, tiles);
+  });
+}
+
+}  // namespace fp8conv::cuda

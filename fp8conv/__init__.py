@@ -1,0 +1,1 @@
+from fp8conv.errors import InputError

@@ -1,0 +1,47 @@
+"""The failures that fp8conv reports, each with the command's exit status."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class Fp8convError(Exception):
+    """Base class. The message names the file or tensor, the cause and the remedy."""
+
+    exit_status = 3
+
+
+class CheckError(Fp8convError):
+    """A check failed: the data is not as good as was asked for."""
+
+    exit_status = 1
+
+
+class InputError(Fp8convError):
+    """The arguments, the recipe or the checkpoint are wrong."""
+
+    exit_status = 2
+
+
+class MachineError(Fp8convError):
+    """The disk, the GPU or the network failed."""
+
+    exit_status = 3
+
+
+def nearest(word: str, known: Iterable[str], count: int = 1) -> str:
+    """The entries of `known` that are most like `word`, for a message."""
+    return ", ".join(difflib.get_close_matches(word, list(known), count, cutoff=0))
+
+
+def some(names: Iterable[str], most: int = 5) -> str:
+    """The first few names and how many more there are, for a message."""
+    listed = list(names)
+    rest = f" and {len(listed) - most} more" if len(listed) > most else ""
+    return ", ".join(listed[:most]) + rest
+
+
+def missing_extra(feature: str, extra: str) -> InputError:
+    """The error for a feature whose optional dependency is not installed."""
+    return InputError(
+        f"{feature} needs the '{extra}' extra: run pip install '.[{extra}]' in fp8conv's folder"
+    )
