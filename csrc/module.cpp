@@ -30,7 +30,10 @@ struct Unlocked {
 };
 
 void bind_task(nb::module_& m) {
-  nb::enum_<Dtype>(m, "Dtype").value("bf16", Dtype::bf16).value("f16", Dtype::f16).value("f32", Dtype::f32);
+  nb::enum_<Dtype>(m, "Dtype")
+      .value("bf16", Dtype::bf16)
+      .value("f16", Dtype::f16)
+      .value("f32", Dtype::f32);
   nb::enum_<Element>(m, "Element")
       .value("e4m3", Element::e4m3)
       .value("e5m2", Element::e5m2)
@@ -42,7 +45,10 @@ void bind_task(nb::module_& m) {
       .value("f16", ScaleType::f16)
       .value("pow2", ScaleType::pow2)
       .value("e8m0", ScaleType::e8m0);
-  nb::enum_<Layout>(m, "Layout").value("linear", Layout::linear).value("128x4", Layout::tiles128x4).value("8x4", Layout::tiles8x4);
+  nb::enum_<Layout>(m, "Layout")
+      .value("linear", Layout::linear)
+      .value("128x4", Layout::tiles128x4)
+      .value("8x4", Layout::tiles8x4);
 
   nb::class_<Format>(m, "Format")
       .def("__init__", [](Format* self, Element element, ScaleType scale, Layout layout, bool floor,
@@ -52,16 +58,30 @@ void bind_task(nb::module_& m) {
 
   nb::class_<Task>(m, "Task")
       .def("__init__",
-           [](Task* self, const Format& format, Dtype dtype, int64_t rows, int64_t cols, int64_t pitch,
-              int64_t group_rows, int64_t group_cols, uintptr_t values, uintptr_t codes,
-              uintptr_t scales, uintptr_t report, bool measure) {
+           [](Task* self, const Format& format, Dtype dtype, int64_t rows, int64_t cols,
+              int64_t pitch, int64_t group_rows, int64_t group_cols, uintptr_t values,
+              uintptr_t codes, uintptr_t scales, uintptr_t report, bool measure) {
              if (rows < 1 || cols < 1 || pitch < cols) throw std::invalid_argument("empty task");
-             if (std::max(rows, pitch) > kLongestSide) throw std::invalid_argument("a matrix must have fewer than 2,146,435,072 rows and columns");
+             if (std::max(rows, pitch) > kLongestSide)
+               throw std::invalid_argument(
+                   "a matrix must have fewer than 2,146,435,072 rows and columns");
              group_rows = group_rows ? std::min(group_rows, rows) : rows;  // 0 means all.
              group_cols = group_cols ? std::min(group_cols, pitch) : pitch;
-             *self = {format, dtype, rows, cols, pitch, group_rows, group_cols,
-                      ceil_div(rows, group_rows), ceil_div(pitch, group_cols), at(values),
-                      at<uint8_t>(codes), at(scales), at<Report>(report), false, measure};
+             *self = {format,
+                      dtype,
+                      rows,
+                      cols,
+                      pitch,
+                      group_rows,
+                      group_cols,
+                      ceil_div(rows, group_rows),
+                      ceil_div(pitch, group_cols),
+                      at(values),
+                      at<uint8_t>(codes),
+                      at(scales),
+                      at<Report>(report),
+                      false,
+                      measure};
            })
       .def_rw("given", &Task::given)
       .def_prop_ro("groups", [](const Task& task) { return task.grid_rows * task.grid_cols; });
@@ -76,21 +96,20 @@ void bind_backend(nb::module_& m) {
              const Unlocked unlocked(b);
              b.find_max(task, at<uint32_t>(grid));
            })
-      .def("make_scales",
-           [](Backend& b, const Task& task, uintptr_t grid, float qmax) {
-             b.make_scales(task, at<uint32_t>(grid), qmax);
-           })
+      .def("make_scales", [](Backend& b, const Task& task, uintptr_t grid,
+                             float qmax) { b.make_scales(task, at<uint32_t>(grid), qmax); })
       .def("encode",
            [](Backend& b, const Task& task) {
              const Unlocked unlocked(b);
              b.encode(task);
            })
-      .def("encode_transposed",
-           [](Backend& b, const Task& columns, const Task* rows) {
-             const Unlocked unlocked(b);
-             b.encode_transposed(columns, rows);
-           },
-           nb::arg("columns"), nb::arg("rows").none())
+      .def(
+          "encode_transposed",
+          [](Backend& b, const Task& columns, const Task* rows) {
+            const Unlocked unlocked(b);
+            b.encode_transposed(columns, rows);
+          },
+          nb::arg("columns"), nb::arg("rows").none())
       .def("decode",
            [](Backend& b, const Task& task) {
              const Unlocked unlocked(b);
@@ -101,7 +120,8 @@ void bind_backend(nb::module_& m) {
              const Unlocked unlocked(b);
              b.compare(task, {clip, slack});
            })
-      .def("smooth", [](Backend& b, const Task& task, uintptr_t smoothed, uintptr_t shift, uintptr_t factor, bool undo) {
+      .def("smooth", [](Backend& b, const Task& task, uintptr_t smoothed, uintptr_t shift,
+                        uintptr_t factor, bool undo) {
         const Unlocked unlocked(b);
         b.smooth(task, at<float>(smoothed), at<float>(shift), at<float>(factor), undo);
       });
@@ -114,14 +134,18 @@ NB_MODULE(_native, m) {
   bind_task(m);
   bind_backend(m);
 
+  m.def("view", [](uintptr_t address, int64_t bytes) {
+    return nb::steal(PyMemoryView_FromMemory(at<char>(address), bytes, PyBUF_WRITE));
+  });
   m.def("cpu_backend", cpu_backend);
   m.def("cpu_instruction_sets", cpu_instruction_sets);
   m.def("use_instruction_set", use_instruction_set);
-  m.def("transpose",
-        [](uintptr_t in, uintptr_t out, int64_t rows, int64_t cols, int64_t pitch, Dtype dtype) {
-          transpose(at(in), at(out), rows, cols, pitch, dtype);
-        },
-        unlocked);
+  m.def(
+      "transpose",
+      [](uintptr_t in, uintptr_t out, int64_t rows, int64_t cols, int64_t pitch, Dtype dtype) {
+        transpose(at(in), at(out), rows, cols, pitch, dtype);
+      },
+      unlocked);
 
   nb::exception<CudaError>(m, "CudaError", PyExc_RuntimeError);
   m.def("cuda_backend", cuda::backend);

@@ -86,7 +86,8 @@ void with_element(Element element, F&& f) {
 
 template <class F>
 void with_types(const Task& task, F&& f) {
-  with_dtype(task.dtype, [&](auto d) { with_element(task.format.element, [&](auto e) { f(d, e); }); });
+  with_dtype(task.dtype,
+             [&](auto d) { with_element(task.format.element, [&](auto e) { f(d, e); }); });
 }
 
 }  // namespace fp8conv

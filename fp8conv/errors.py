@@ -1,6 +1,6 @@
 """The failures that fp8conv reports, each with the command's exit status."""
 
-import difflib
+import re
 from collections.abc import Iterable
 
 
@@ -22,6 +22,10 @@ class InputError(Fp8convError):
     exit_status = 2
 
 
+class DataError(InputError):
+    """A tensor's values cannot be converted."""
+
+
 class MachineError(Fp8convError):
     """The disk, the GPU or the network failed."""
 
@@ -30,6 +34,8 @@ class MachineError(Fp8convError):
 
 def nearest(word: str, known: Iterable[str], count: int = 1) -> str:
     """The entries of `known` that are most like `word`, for a message."""
+    import difflib
+
     return ", ".join(difflib.get_close_matches(word, list(known), count, cutoff=0))
 
 
@@ -44,4 +50,19 @@ def missing_extra(feature: str, extra: str) -> InputError:
     """The error for a feature whose optional dependency is not installed."""
     return InputError(
         f"{feature} needs the '{extra}' extra: run pip install '.[{extra}]' in fp8conv's folder"
+    )
+
+
+def redact(text: str) -> str:
+    """`text` without the passwords and signatures that URLs carry."""
+    text = re.sub(r"(?<=://)[^/\s@]*:[^/\s@]*@", "", text)
+    return re.sub(r"(://[^\s?]*)\?\S*", r"\1", text)
+
+
+def printable(text: str) -> str:
+    """`text` with the characters that would steer a terminal escaped. Names come from files."""
+    return (
+        text
+        if text.isprintable()
+        else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
     )

@@ -1,8 +1,12 @@
+import os
+from pathlib import Path
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
 from fp8conv import _native
+from fp8conv.engine import pipeline, stripes
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
@@ -33,3 +37,31 @@ def every_device(request):
     _native.use_instruction_set(request.param)
     yield "cpu"
     _native.use_instruction_set(_native.cpu_instruction_sets()[0])
+
+
+@pytest.fixture
+def small_stripes(monkeypatch):
+    """Tiny tensors then take the paths of huge ones: many stripes, and several bands."""
+    for name in ("CPU_STRIPE", "GPU_STRIPE", "REMOTE_STRIPE"):
+        monkeypatch.setattr(pipeline, name, 8192)
+    monkeypatch.setattr(stripes, "LARGEST_BAND", 100_000)
+
+
+@pytest.fixture(scope="session")
+def hub_model():
+    """Downloads a real model, once. FP8CONV_TEST_MODELS names a folder of copies to use instead."""
+
+    def fetch(name):
+        if folder := os.environ.get("FP8CONV_TEST_MODELS"):
+            return Path(folder, name.rpartition("/")[2])
+        from huggingface_hub import snapshot_download
+
+        wanted = ["*.json", "*.txt", "*.model", "model.safetensors"]
+        return Path(snapshot_download(name, allow_patterns=wanted, ignore_patterns=["onnx/*"]))
+
+    return fetch
+
+
+@pytest.fixture(scope="session")
+def smollm(hub_model):
+    return hub_model("HuggingFaceTB/SmolLM2-135M-Instruct")

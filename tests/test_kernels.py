@@ -65,7 +65,7 @@ def check(x, scheme, device, scales=None):
     low, high = (bound * (1 + 2**-20) for bound in scheme.limits)
     assert report.clipped == ((v < low) | (v > high)).sum()
     assert report.underflowed == ((codes[:, : v.shape[1]].float() == 0) & (stored != 0)).sum()
-    if 2.0**-60 < stored.abs().max().item() and 1e-6 < v.abs().max() < 1e9:
+    if stored.abs().max().item() > 2.0**-60 and 1e-6 < v.abs().max() < 1e9:
         assert report.signal == pytest.approx(stored.double().square().sum().item(), rel=1e-4)
         assert report.noise == pytest.approx(error.square().sum().item(), rel=1e-4, abs=1e-70)
         assert report.max_error == pytest.approx(error.abs().max().item(), rel=1e-4, abs=1e-35)
@@ -179,7 +179,8 @@ def test_int8_rows_use_the_whole_range(device):
 
 
 @pytest.mark.parametrize(
-    ("maximum", "rounding", "byte"), [(500, "rceil", 128), (500, "floor", 127), (255.9, "floor", 126)]
+    ("maximum", "rounding", "byte"),
+    [(500, "rceil", 128), (500, "floor", 127), (255.9, "floor", 126)],
 )
 def test_mx_scale_bytes(maximum, rounding, byte, device):
     x = torch.full((1, 32), float(maximum), device=device)

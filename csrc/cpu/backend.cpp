@@ -100,7 +100,8 @@ class Cpu final : public Backend {
   void split(const Task& task, int64_t step, F&& f) {
     constexpr int64_t kWorthAThread = 1 << 18;  // Elements.
     const int64_t steps = ceil_div(task.rows, step);
-    const int64_t count = std::min({int64_t(threads_), steps, task.rows * task.cols / kWorthAThread});
+    const int64_t count =
+        std::min({int64_t(threads_), steps, task.rows * task.cols / kWorthAThread});
     if (count <= 1) return f(task, int64_t(0), task.rows);
 
     std::vector<Report> reports(count);

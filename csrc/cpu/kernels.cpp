@@ -86,9 +86,11 @@ void find_max(const Task& task, int64_t first, int64_t last, uint32_t* grid) {
       const int groups = block_maxima<d()>(task, top, bottom, col, count, maxima);
       uint32_t* entry = grid + top / task.group_rows * task.grid_cols + col / task.group_cols;
       for (int i = 0; i < groups; ++i) {  // Other threads may be raising the same entry.
+        if (maxima[i] >= kInfinity) task.report->flags |= kNonFinite;
         uint32_t seen = __atomic_load_n(entry + i, __ATOMIC_RELAXED);
-        while (seen < maxima[i] && !__atomic_compare_exchange_n(entry + i, &seen, maxima[i], true,
-                                                                __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {
+        while (seen < maxima[i] &&
+               !__atomic_compare_exchange_n(entry + i, &seen, maxima[i], true, __ATOMIC_RELAXED,
+                                            __ATOMIC_RELAXED)) {
         }
       }
     });
@@ -135,7 +137,8 @@ struct Scales {
   void compute(const Task task, int64_t top, int64_t bottom, int64_t col, int count) {
     if (col % task.group_cols) return;  // A later run of a wide group: `of` already holds it.
     uint32_t maxima[kRun], flags = 0;
-    block_maxima<D>(task, top, bottom, col, count < kRun ? count : greater<int64_t>(count, task.group_cols), maxima);
+    block_maxima<D>(task, top, bottom, col,
+                    count < kRun ? count : greater<int64_t>(count, task.group_cols), maxima);
     const int64_t row = top / task.group_rows, group = col / task.group_cols;
     const float qmax = largest_code(task.format.element);
     fill(task.group_cols, count, [&](int i) {

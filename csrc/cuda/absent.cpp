@@ -3,7 +3,9 @@
 
 namespace fp8conv::cuda {
 
-[[noreturn]] static void absent() { throw CudaError("this copy of fp8conv was built without CUDA"); }
+[[noreturn]] static void absent() {
+  throw CudaError("this copy of fp8conv was built without CUDA");
+}
 
 std::unique_ptr<Backend> backend(int, uintptr_t) { absent(); }
 int device_count() { absent(); }

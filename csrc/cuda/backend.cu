@@ -27,7 +27,8 @@ class Using {
 
 // One scale and no padding: the rows may be joined, which aligns every access at any width.
 Task flattened(Task task) {
-  if (task.grid_rows * task.grid_cols == 1 && task.cols == task.pitch && task.rows * task.cols <= kLongestSide) {
+  if (task.grid_rows * task.grid_cols == 1 && task.cols == task.pitch &&
+      task.rows * task.cols <= kLongestSide) {
     task.cols = task.pitch = task.group_cols = task.rows * task.cols;
     task.rows = task.group_rows = 1;
   }
@@ -40,7 +41,9 @@ class Gpu final : public Backend {
 
   bool queues() const override { return true; }
 
-  bool one_pass(const Task& task) const override { return fits_lanes(task) || (task.group_cols >= 16 && fits_team(task)); }
+  bool one_pass(const Task& task) const override {
+    return fits_lanes(task) || (task.group_cols >= 16 && fits_team(task));
+  }
 
   void zero(void* memory, int64_t bytes) override {
     launch([&] { check(cudaMemsetAsync(memory, 0, bytes, stream_)); });
@@ -56,7 +59,8 @@ class Gpu final : public Backend {
 
   void encode(const Task& task) override {
     launch([&] {
-      if (!task.given) return fits_lanes(task) ? encode_lanes(task, stream_) : encode_team(task, stream_);
+      if (!task.given)
+        return fits_lanes(task) ? encode_lanes(task, stream_) : encode_team(task, stream_);
       if (!task.codes) return;
       uniform(task, 16) ? encode_lanes(flattened(task), stream_) : encode_columns(task, stream_);
     });
@@ -74,7 +78,8 @@ class Gpu final : public Backend {
     launch([&] { cuda::compare(task, tolerance, stream_); });
   }
 
-  void smooth(const Task& task, float* smoothed, const float* shift, const float* factor, bool undo) override {
+  void smooth(const Task& task, float* smoothed, const float* shift, const float* factor,
+              bool undo) override {
     launch([&] { cuda::smooth(task, smoothed, shift, factor, undo, stream_); });
   }
 
@@ -96,7 +101,9 @@ cudaStream_t as_stream(uintptr_t handle) { return reinterpret_cast<cudaStream_t>
 
 }  // namespace
 
-std::unique_ptr<Backend> backend(int device, uintptr_t stream) { return std::make_unique<Gpu>(device, as_stream(stream)); }
+std::unique_ptr<Backend> backend(int device, uintptr_t stream) {
+  return std::make_unique<Gpu>(device, as_stream(stream));
+}
 
 int device_count() {
   int driver = 0, count = 0;
@@ -104,7 +111,8 @@ int device_count() {
   if (driver == 0) throw CudaError("no NVIDIA driver is installed");
   if (driver / 1000 < CUDART_VERSION / 1000)
     throw CudaError("the NVIDIA driver supports CUDA " + std::to_string(driver / 1000) +
-                    " but the kernels were built with CUDA " + std::to_string(CUDART_VERSION / 1000) +
+                    " but the kernels were built with CUDA " +
+                    std::to_string(CUDART_VERSION / 1000) +
                     "; update the driver, or reinstall with that version's nvcc on PATH");
   check(cudaGetDeviceCount(&count));
   return count;
@@ -136,7 +144,8 @@ void synchronize(uintptr_t stream) { check(cudaStreamSynchronize(as_stream(strea
 uintptr_t allocate(int device, int64_t bytes, bool pinned_host) {
   const Using scope(device);
   void* memory;
-  check(pinned_host ? cudaHostAlloc(&memory, bytes, cudaHostAllocPortable) : cudaMalloc(&memory, bytes));
+  check(pinned_host ? cudaHostAlloc(&memory, bytes, cudaHostAllocPortable)
+                    : cudaMalloc(&memory, bytes));
   return reinterpret_cast<uintptr_t>(memory);
 }
 
@@ -146,7 +155,8 @@ void release(uintptr_t memory, bool pinned_host) {
 }
 
 void copy(uintptr_t to, uintptr_t from, int64_t bytes, uintptr_t stream) {
-  check(cudaMemcpyAsync(reinterpret_cast<void*>(to), reinterpret_cast<void*>(from), bytes, cudaMemcpyDefault, as_stream(stream)));
+  check(cudaMemcpyAsync(reinterpret_cast<void*>(to), reinterpret_cast<void*>(from), bytes,
+                        cudaMemcpyDefault, as_stream(stream)));
 }
 
 }  // namespace fp8conv::cuda

@@ -15,8 +15,11 @@ constexpr unsigned kWarp = 0xFFFFFFFF;
 // Division of an index by a number known at launch, as a multiplication.
 struct Divider {
   uint32_t divisor, low, high;  // `high` and `low` are the halves of (2^64 - 1) / divisor.
-  explicit Divider(int64_t d) : divisor(uint32_t(d)), low(uint32_t(~0ull / d)), high(uint32_t(~0ull / d >> 32)) {}
-  DEVICE uint32_t quotient(uint32_t n) const { return uint32_t((uint64_t(n + 1) * high + __umulhi(n + 1, low)) >> 32); }
+  explicit Divider(int64_t d)
+      : divisor(uint32_t(d)), low(uint32_t(~0ull / d)), high(uint32_t(~0ull / d >> 32)) {}
+  DEVICE uint32_t quotient(uint32_t n) const {
+    return uint32_t((uint64_t(n + 1) * high + __umulhi(n + 1, low)) >> 32);
+  }
 };
 
 template <class T>
@@ -110,22 +113,28 @@ struct Values : Packed<typename Wide<D>::Bits, N> {
   DEVICE float operator[](int i) const {
     if constexpr (D == Dtype::f32) return from_bits(words[i]);
     if constexpr (D == Dtype::f16) return __half2float(__ushort_as_half(this->get(i)));
-    if constexpr (D == Dtype::bf16) return from_bits(i % 2 ? words[i / 2] & ~0xFFFFu : words[i / 2] << 16);
+    if constexpr (D == Dtype::bf16)
+      return from_bits(i % 2 ? words[i / 2] & ~0xFFFFu : words[i / 2] << 16);
   }
 
   DEVICE void assign(const float (&x)[N]) {
 #pragma unroll
     for (int i = 0; i < N; i += 2) {
       if constexpr (D == Dtype::f32) words[i] = to_bits(x[i]), words[i + 1] = to_bits(x[i + 1]);
-      if constexpr (D == Dtype::f16) words[i / 2] = reinterpret<uint32_t>(__floats2half2_rn(x[i], x[i + 1]));
-      if constexpr (D == Dtype::bf16) words[i / 2] = reinterpret<uint32_t>(__floats2bfloat162_rn(x[i], x[i + 1]));
+      if constexpr (D == Dtype::f16)
+        words[i / 2] = reinterpret<uint32_t>(__floats2half2_rn(x[i], x[i + 1]));
+      if constexpr (D == Dtype::bf16)
+        words[i / 2] = reinterpret<uint32_t>(__floats2bfloat162_rn(x[i], x[i + 1]));
     }
   }
 
   // The larger magnitude of each item of two words. NaN wins.
   static DEVICE uint32_t larger(uint32_t a, uint32_t b) {
-    if constexpr (D == Dtype::f32) return max(a & kMagnitude, b & kMagnitude);
-    else return reinterpret<uint32_t>(__hmax2_nan(__habs2(reinterpret<Pair>(a)), __habs2(reinterpret<Pair>(b))));
+    if constexpr (D == Dtype::f32)
+      return max(a & kMagnitude, b & kMagnitude);
+    else
+      return reinterpret<uint32_t>(
+          __hmax2_nan(__habs2(reinterpret<Pair>(a)), __habs2(reinterpret<Pair>(b))));
   }
 
   DEVICE int zeros() const {
@@ -136,7 +145,8 @@ struct Values : Packed<typename Wide<D>::Bits, N> {
     } else {
       Pair counts{};
 #pragma unroll
-      for (int i = 0; i < N / 2; ++i) counts = __hadd2(counts, __heq2(reinterpret<Pair>(words[i]), Pair{}));
+      for (int i = 0; i < N / 2; ++i)
+        counts = __hadd2(counts, __heq2(reinterpret<Pair>(words[i]), Pair{}));
       count = int(__low2float(counts) + __high2float(counts));
     }
     return count;

@@ -8,7 +8,8 @@ constexpr int kChunks = 4;  // Of 8 codes, per thread: each becomes one 16-byte 
 
 // Where scales differ within a chunk, a thread's chunks lie one under another and share them.
 template <Dtype D, Element E, bool kUniform>
-__global__ void __launch_bounds__(kThreads, 4) decode_kernel(const Task task, const Chunks<8> chunks) {
+__global__ void __launch_bounds__(kThreads, 4)
+    decode_kernel(const Task task, const Chunks<8> chunks) {
   Tally tally;
   Codes<E, 8> codes[kChunks];
   int row[kChunks], col[kChunks], count[kChunks];
@@ -30,9 +31,11 @@ __global__ void __launch_bounds__(kThreads, 4) decode_kernel(const Task task, co
 #pragma unroll
   for (int c = 0; c < kChunks; ++c) {
     if (!count[c]) break;
-    if (!kUniform && (c == 0 || chunks.group_rows.quotient(row[c]) * chunks.group_rows.divisor == row[c])) {
+    if (!kUniform &&
+        (c == 0 || chunks.group_rows.quotient(row[c]) * chunks.group_rows.divisor == row[c])) {
 #pragma unroll
-      for (int i = 0; i < 8; ++i) scale[i] = chunks.scale(task, row[c], col[c] + min(i, count[c] - 1), tally.flags);
+      for (int i = 0; i < 8; ++i)
+        scale[i] = chunks.scale(task, row[c], col[c] + min(i, count[c] - 1), tally.flags);
     }
     float y[8];
 #pragma unroll
@@ -49,7 +52,8 @@ __global__ void __launch_bounds__(kThreads, 4) decode_kernel(const Task task, co
 #pragma unroll 1
     for (int i = 0; i < count[c]; ++i, values.shift_in(0), codes[c].shift_in(0))
       if (magnitude(values[0]) >= kInfinity)
-        tally.flags |= explain_non_finite(Narrow<E>::decode(codes[c].get(0), task.format), chunks.scale(task, row[c], col[c] + i, tally.flags));
+        tally.flags |= explain_non_finite(Narrow<E>::decode(codes[c].get(0), task.format),
+                                          chunks.scale(task, row[c], col[c] + i, tally.flags));
   }
   tally.publish(task.report, false);
 }
@@ -58,12 +62,14 @@ __global__ void __launch_bounds__(kThreads, 4) decode_kernel(const Task task, co
 template <class F>
 DEVICE void for_each_element(const Task& task, F&& f) {
   for (int64_t row = blockIdx.y; row < task.rows; row += gridDim.y)
-    for (int64_t col = blockIdx.x * kThreads + threadIdx.x; col < task.cols; col += gridDim.x * kThreads)
+    for (int64_t col = blockIdx.x * kThreads + threadIdx.x; col < task.cols;
+         col += gridDim.x * kThreads)
       f(int(row), int(col));
 }
 
 dim3 blocks_for_elements(const Task& task) {
-  return {unsigned(std::min<int64_t>(ceil_div(task.cols, kThreads), 16)), unsigned(std::min<int64_t>(task.rows, 256))};
+  return {unsigned(std::min<int64_t>(ceil_div(task.cols, kThreads), 16)),
+          unsigned(std::min<int64_t>(task.rows, 256))};
 }
 
 template <Dtype D, Element E>
@@ -84,8 +90,8 @@ __global__ void __launch_bounds__(kThreads)
 
 template <Dtype D>
 __global__ void __launch_bounds__(kThreads)
-    smooth_kernel(const Task task, float* smoothed, const float* shift,
-                  const float* factor, const bool undo) {
+    smooth_kernel(const Task task, float* smoothed, const float* shift, const float* factor,
+                  const bool undo) {
   Tally tally;
   for_each_element(task, [&](int row, int col) {
     auto& x = *Values<D, 8>::address(task, row, col);
@@ -104,10 +110,13 @@ __global__ void __launch_bounds__(kThreads)
 
 void decode(const Task& task, cudaStream_t stream) {
   const Chunks<8> chunks(task, ceil_div(task.cols, 8));
-  const unsigned blocks = blocks_for(ceil_div(ceil_div(task.rows, kChunks) * chunks.per_row.divisor, kThreads));
+  const unsigned blocks =
+      blocks_for(ceil_div(ceil_div(task.rows, kChunks) * chunks.per_row.divisor, kThreads));
   with_types(task, [&](auto d, auto e) {
     if (uniform(task, 8))
-      decode_kernel<d(), e(), true><<<blocks_for(ceil_div(chunks.count, kThreads * kChunks)), kThreads, 0, stream>>>(task, chunks);
+      decode_kernel<d(), e(), true>
+          <<<blocks_for(ceil_div(chunks.count, kThreads * kChunks)), kThreads, 0, stream>>>(task,
+                                                                                            chunks);
     else
       decode_kernel<d(), e(), false><<<blocks, kThreads, 0, stream>>>(task, chunks);
   });
@@ -116,7 +125,8 @@ void decode(const Task& task, cudaStream_t stream) {
 void compare(const Task& task, Tolerance tolerance, cudaStream_t stream) {
   const Chunks<1> groups(task, task.cols);
   with_types(task, [&](auto d, auto e) {
-    compare_kernel<d(), e()><<<blocks_for_elements(task), kThreads, 0, stream>>>(task, Chunks<1>(task, 1), tolerance);
+    compare_kernel<d(), e()>
+        <<<blocks_for_elements(task), kThreads, 0, stream>>>(task, Chunks<1>(task, 1), tolerance);
   });
 }
 
@@ -124,7 +134,8 @@ void smooth(const Task& task, float* smoothed, const float* shift, const float* 
             cudaStream_t stream) {
   const Chunks<1> groups(task, task.cols);
   with_dtype(task.dtype, [&](auto d) {
-    smooth_kernel<d()><<<blocks_for_elements(task), kThreads, 0, stream>>>(task, smoothed, shift, factor, undo);
+    smooth_kernel<d()>
+        <<<blocks_for_elements(task), kThreads, 0, stream>>>(task, smoothed, shift, factor, undo);
   });
 }
 

@@ -62,7 +62,8 @@ struct Divisor {
   static DEVICE bool takes(float scale) { return scale >= 0x1p-32f && scale <= 0x1p32f; }
   static DEVICE bool takes_values(uint32_t amax) { return amax < to_bits(0x1p50f); }
 
-  // One Newton step on the hardware's estimate rounds correctly; it is what `1 / scale` compiles to.
+  // One Newton step on the hardware's estimate rounds correctly; it is what `1 / scale` compiles
+  // to.
   static DEVICE Divisor of(float scale) {
     float estimate;
     asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(estimate) : "f"(scale));
@@ -79,7 +80,8 @@ struct Divisor {
 // Values and scales of ordinary size. `divisor(i)` belongs to item i, and `may_clip` is false only
 // if nothing clips.
 template <Element E, bool kMeasure, Dtype D, int N, class F>
-DEVICE Codes<E, N> encode_quickly(const Values<D, N>& x, F&& divisor, bool may_clip, const Format& format, Tally& tally) {
+DEVICE Codes<E, N> encode_quickly(const Values<D, N>& x, F&& divisor, bool may_clip,
+                                  const Format& format, Tally& tally) {
   Codes<E, N> codes;
   float signal = 0, noise = 0, worst = from_bits(tally.max_error);
 #pragma unroll
@@ -102,7 +104,8 @@ DEVICE Codes<E, N> encode_quickly(const Values<D, N>& x, F&& divisor, bool may_c
     if (may_clip) {
       Values<D, N> again = x;
 #pragma unroll
-      for (int w = 0; w < x.kWords; ++w) asm volatile("" : "+r"(again.words[w]));  // Or all N floats stay live.
+      for (int w = 0; w < x.kWords; ++w)
+        asm volatile("" : "+r"(again.words[w]));  // Or all N floats stay live.
 #pragma unroll
       for (int i = 0; i < N; ++i) tally.clipped += is_clipped(divisor(i).divide(again[i]), format);
     }
@@ -132,7 +135,8 @@ DEVICE Codes<E, N> encode_slowly(Values<D, N> x, F&& scale, const Format& format
 
 // Sixteen values that share a scale. `amax` is their largest magnitude.
 template <Element E, bool kMeasure, Dtype D>
-DEVICE Codes<E, 16> encode_chunk(const Values<D, 16>& x, uint32_t amax, float scale, const Format& format, Tally& tally) {
+DEVICE Codes<E, 16> encode_chunk(const Values<D, 16>& x, uint32_t amax, float scale,
+                                 const Format& format, Tally& tally) {
   if (amax == 0) scale = 1;  // The same codes, and no slow path for a group of zeros.
   if (!Divisor::takes(scale) || !Divisor::takes_values(amax))
     return encode_slowly<E, kMeasure>(x, [&](int) { return scale; }, format, tally);

@@ -25,7 +25,8 @@ DEVICE void encode_among(int lanes, const Values<D, 16>& values, const Task& tas
   float scale = 1;
   if (!task.given) {
     scale = choose_scale(amax, largest_code(E), task.format, tally.flags);
-    if ((threadIdx.x & (lanes - 1)) == 0) store_scale(task, row, chunks.group_cols.quotient(col), scale);
+    if ((threadIdx.x & (lanes - 1)) == 0)
+      store_scale(task, row, chunks.group_cols.quotient(col), scale);
   } else if (col < int(task.cols)) {
     scale = chunks.scale(task, row, col, tally.flags);
   }
@@ -57,7 +58,8 @@ __global__ void __launch_bounds__(kThreads, 4)
 }
 
 // A block moves 128 rows of 256 bytes through shared memory, so that both its reads and its writes
-// are whole cache lines. The 16-byte pieces of a row are permuted to spread a column over the banks.
+// are whole cache lines. The 16-byte pieces of a row are permuted to spread a column over the
+// banks.
 constexpr int kTileRows = 128, kTileBytes = 256;
 
 struct Direction {
@@ -114,7 +116,8 @@ __global__ void __launch_bounds__(kThreads, kMeasure ? 2 : 4)
         uint32_t* w = x.words + 4 * piece;
         w[0] = v.x, w[1] = v.y, w[2] = v.z, w[3] = v.w;
       }
-      encode_among<E, kMeasure>(2, x, along.task, along.chunks, top + row, left + start * 16, tally_along);
+      encode_among<E, kMeasure>(2, x, along.task, along.chunks, top + row, left + start * 16,
+                                tally_along);
     }
     __syncthreads();
   }
@@ -129,7 +132,8 @@ __global__ void __launch_bounds__(kThreads, kMeasure ? 2 : 4)
 
 bool fits_lanes(const Task& task) {
   const int lanes = lanes_for(task);
-  return task.group_rows == 1 && lanes <= 32 && (task.grid_cols == 1 || lanes * 16 == task.group_cols);
+  return task.group_rows == 1 && lanes <= 32 &&
+         (task.grid_cols == 1 || lanes * 16 == task.group_cols);
 }
 
 void encode_lanes(const Task& task, cudaStream_t stream) {
@@ -148,8 +152,9 @@ void encode_transposed(const Task& columns, const Task* rows, cudaStream_t strea
   const uint32_t tiles = countable(across.divisor * ceil_div(columns.pitch, kTileRows));
   const Direction down{columns, {columns, 1}}, along{lying, {lying, 1}};
   with_types_and_measure(columns, [&](auto d, auto e, auto measure) {
-    transposed_kernel<d(), e(), measure()><<<blocks_for(tiles, columns.measure), kThreads, 0, stream>>>(
-        down, along, rows != nullptr, across, tiles);
+    transposed_kernel<d(), e(), measure()>
+        <<<blocks_for(tiles, columns.measure), kThreads, 0, stream>>>(down, along, rows != nullptr,
+                                                                      across, tiles);
   });
 }
 

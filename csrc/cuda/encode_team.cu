@@ -7,20 +7,27 @@ namespace {
 constexpr int kChunks = 2, kMostThreads = 1024;  // Chunks of 16 columns per thread.
 
 // Rows of odd length start anywhere. A team then shifts its chunks to the aligned addresses.
-uint32_t shift_per_row(const Task& task) { return task.grid_cols == 1 && task.cols == task.pitch ? task.cols % 16 : 0; }
+uint32_t shift_per_row(const Task& task) {
+  return task.grid_cols == 1 && task.cols == task.pitch ? task.cols % 16 : 0;
+}
 
-int64_t chunks_per_row(const Task& task) { return ceil_div(task.group_cols, 16) + (shift_per_row(task) > 0); }
+int64_t chunks_per_row(const Task& task) {
+  return ceil_div(task.group_cols, 16) + (shift_per_row(task) > 0);
+}
 
 template <Dtype D, Element E, bool kMeasure>
 __global__ void __launch_bounds__(kMostThreads)
-    team_kernel(const Task task, const Divider grid_cols, const Divider per_row, const uint32_t groups, const uint32_t shift) {
+    team_kernel(const Task task, const Divider grid_cols, const Divider per_row,
+                const uint32_t groups, const uint32_t shift) {
   __shared__ uint32_t maxima[2][32];  // Alternating, so that one barrier a group is enough.
   Tally tally;
   int turn = 0;
-  for (uint32_t group = blockIdx.x * blockDim.y + threadIdx.y; group < groups; group += gridDim.x * blockDim.y) {
+  for (uint32_t group = blockIdx.x * blockDim.y + threadIdx.y; group < groups;
+       group += gridDim.x * blockDim.y) {
     const int grid_row = grid_cols.quotient(group), grid_col = group - grid_row * grid_cols.divisor;
     const int top = grid_row * int(task.group_rows), left = grid_col * int(task.group_cols);
-    const int bottom = min(top + int(task.group_rows), int(task.rows)), right = left + int(task.group_cols);
+    const int bottom = min(top + int(task.group_rows), int(task.rows)),
+              right = left + int(task.group_cols);
 
     Values<D, 16> values[kChunks];
     int row[kChunks], col[kChunks];
@@ -60,7 +67,9 @@ __global__ void __launch_bounds__(kMostThreads)
 
 }  // namespace
 
-bool fits_team(const Task& task) { return task.group_rows * chunks_per_row(task) <= kChunks * kMostThreads; }
+bool fits_team(const Task& task) {
+  return task.group_rows * chunks_per_row(task) <= kChunks * kMostThreads;
+}
 
 void encode_team(const Task& task, cudaStream_t stream) {
   const Divider per_row(chunks_per_row(task)), grid_cols(task.grid_cols);
@@ -69,7 +78,8 @@ void encode_team(const Task& task, cudaStream_t stream) {
   const uint32_t groups = countable(task.grid_rows * task.grid_cols);
   const unsigned blocks = blocks_for(ceil_div(groups, threads.y), task.measure);
   with_types_and_measure(task, [&](auto d, auto e, auto measure) {
-    team_kernel<d(), e(), measure()><<<blocks, threads, 0, stream>>>(task, grid_cols, per_row, groups, shift_per_row(task));
+    team_kernel<d(), e(), measure()>
+        <<<blocks, threads, 0, stream>>>(task, grid_cols, per_row, groups, shift_per_row(task));
   });
 }
 

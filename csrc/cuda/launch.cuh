@@ -22,7 +22,8 @@ inline unsigned blocks_for(int64_t pieces, bool measure = false) {
 
 // Kernels number their pieces of work in 32 bits.
 inline uint32_t countable(int64_t pieces) {
-  if (pieces > kLongestSide) throw std::invalid_argument("the tensor is too large for one call; split it");
+  if (pieces > kLongestSide)
+    throw std::invalid_argument("the tensor is too large for one call; split it");
   return uint32_t(pieces);
 }
 
@@ -38,7 +39,10 @@ struct Chunks {
   uint32_t count;
 
   Chunks(const Task& task, int64_t across)
-      : per_row(across), group_rows(task.group_rows), group_cols(task.group_cols), count(countable(across * task.rows)) {}
+      : per_row(across),
+        group_rows(task.group_rows),
+        group_cols(task.group_cols),
+        count(countable(across * task.rows)) {}
 
   DEVICE void locate(uint32_t chunk, int& row, int& col) const {
     row = per_row.quotient(chunk);

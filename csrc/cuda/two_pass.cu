@@ -27,7 +27,8 @@ __global__ void __launch_bounds__(kThreads, 5)
       uint32_t amax = values[i].amax();
       most = max(most, amax);
       if (task.grid_rows * task.grid_cols == 1) continue;
-      const int64_t group = chunks.group_rows.quotient(row[i]) * task.grid_cols + chunks.group_cols.quotient(col[i]);
+      const int64_t group =
+          chunks.group_rows.quotient(row[i]) * task.grid_cols + chunks.group_cols.quotient(col[i]);
       const bool shared = __all_sync(kWarp, group == __shfl_sync(kWarp, group, 0));
       if (shared) amax = __reduce_max_sync(kWarp, amax);
       if (amax && (!shared || threadIdx.x % 32 == 0)) atomicMax(grid + group, amax);
@@ -74,7 +75,8 @@ struct Tiles {
     for (int row = tile.top + threadIdx.x / 32; row < tile.bottom; row += kWarps * kLoads) {
       Values<D, 8> values[kLoads];
 #pragma unroll
-      for (int i = 0; i < kLoads; ++i) values[i].read(task, min(row + i * kWarps, tile.bottom - 1), col);
+      for (int i = 0; i < kLoads; ++i)
+        values[i].read(task, min(row + i * kWarps, tile.bottom - 1), col);
 #pragma unroll
       for (int i = 0; i < kLoads; ++i)
         if (row + i * kWarps < tile.bottom) f(values[i], row + i * kWarps);
@@ -83,7 +85,8 @@ struct Tiles {
 };
 
 template <Dtype D>
-__global__ void __launch_bounds__(kThreads, 4) column_max_kernel(const Task task, const Tiles tiles, uint32_t* grid) {
+__global__ void __launch_bounds__(kThreads, 4)
+    column_max_kernel(const Task task, const Tiles tiles, uint32_t* grid) {
   __shared__ uint32_t maxima[Tiles::kWarps][Tiles::kCols];
   for (int index = tiles.count - 1 - blockIdx.x; index >= 0; index -= gridDim.x) {
     const Tiles::Tile tile = tiles.locate(task, index);
@@ -91,7 +94,8 @@ __global__ void __launch_bounds__(kThreads, 4) column_max_kernel(const Task task
     Values<D, 8> most{};
     Tiles::walk<D>(task, tile, tile.left + first, [&](const Values<D, 8>& values, int) {
 #pragma unroll
-      for (int w = 0; w < most.kWords; ++w) most.words[w] = most.larger(most.words[w], values.words[w]);
+      for (int w = 0; w < most.kWords; ++w)
+        most.words[w] = most.larger(most.words[w], values.words[w]);
     });
 #pragma unroll
     for (int i = 0; i < 8; ++i) maxima[threadIdx.x / 32][first + i] = magnitude(most[i]);
@@ -100,16 +104,21 @@ __global__ void __launch_bounds__(kThreads, 4) column_max_kernel(const Task task
 #pragma unroll
     for (int warp = 0; warp < Tiles::kWarps; ++warp) amax = max(amax, maxima[warp][threadIdx.x]);
     if (amax)
-      atomicMax(grid + tile.grid_row * task.grid_cols + tiles.group_cols.quotient(tile.left + threadIdx.x), amax);
+      atomicMax(grid + tile.grid_row * task.grid_cols +
+                    tiles.group_cols.quotient(tile.left + threadIdx.x),
+                amax);
     __syncthreads();
   }
 }
 
 __global__ void __launch_bounds__(kThreads)
-    scales_kernel(const Task task, const Divider grid_cols, const uint32_t groups, const uint32_t* grid, const float qmax) {
+    scales_kernel(const Task task, const Divider grid_cols, const uint32_t groups,
+                  const uint32_t* grid, const float qmax) {
   Tally tally;
   const uint32_t i = blockIdx.x * kThreads + threadIdx.x, row = grid_cols.quotient(i);
-  if (i < groups) store_scale(task, row, i - row * grid_cols.divisor, choose_scale(grid[i], qmax, task.format, tally.flags));
+  if (i < groups)
+    store_scale(task, row, i - row * grid_cols.divisor,
+                choose_scale(grid[i], qmax, task.format, tally.flags));
   tally.publish(task.report, false);
 }
 
@@ -121,7 +130,10 @@ __global__ void __launch_bounds__(kThreads, 3) columns_kernel(const Task task, c
   for (int index = blockIdx.x; index < tiles.count; index += gridDim.x) {
     const Tiles::Tile tile = tiles.locate(task, index);
     const int col = tile.left + lane * 8, own = col + threadIdx.x / 32;
-    scales[threadIdx.x / 32][lane] = own < int(task.cols) ? load_scale(task, tile.grid_row, tiles.group_cols.quotient(own), tally.flags) : 1;
+    scales[threadIdx.x / 32][lane] =
+        own < int(task.cols)
+            ? load_scale(task, tile.grid_row, tiles.group_cols.quotient(own), tally.flags)
+            : 1;
     __syncthreads();
     Divisor divisors[8];
     bool ordinary = true;
@@ -131,9 +143,12 @@ __global__ void __launch_bounds__(kThreads, 3) columns_kernel(const Task task, c
       ordinary &= Divisor::takes(divisors[i].scale);
     }
     Tiles::walk<D>(task, tile, col, [&](const Values<D, 8>& x, int row) {
-      const Codes<E, 8> codes = ordinary && Divisor::takes_values(x.amax())
-          ? encode_quickly<E, kMeasure>(x, [&](int i) { return divisors[i]; }, true, task.format, tally)
-          : encode_slowly<E, kMeasure>(x, [&](int i) { return scales[i][lane]; }, task.format, tally);
+      const Codes<E, 8> codes =
+          ordinary && Divisor::takes_values(x.amax())
+              ? encode_quickly<E, kMeasure>(
+                    x, [&](int i) { return divisors[i]; }, true, task.format, tally)
+              : encode_slowly<E, kMeasure>(
+                    x, [&](int i) { return scales[i][lane]; }, task.format, tally);
       codes.store(offset(task.codes, row, task.pitch, col), 0, int(task.pitch) - col);
     });
     __syncthreads();
@@ -148,7 +163,8 @@ void find_max(const Task& task, uint32_t* grid, cudaStream_t stream) {
     if (uniform(task, 8)) {
       const Chunks<8> chunks(task, ceil_div(task.cols, 8));
       const int spans = int(ceil_div(chunks.count, kThreads * kLoads));
-      wide_max_kernel<d()><<<blocks_for(spans, true), kThreads, 0, stream>>>(task, chunks, spans, grid);
+      wide_max_kernel<d()>
+          <<<blocks_for(spans, true), kThreads, 0, stream>>>(task, chunks, spans, grid);
     } else {
       const Tiles tiles(task, 128);
       column_max_kernel<d()><<<blocks_for(tiles.count), kThreads, 0, stream>>>(task, tiles, grid);
@@ -158,13 +174,15 @@ void find_max(const Task& task, uint32_t* grid, cudaStream_t stream) {
 
 void make_scales(const Task& task, const uint32_t* grid, float qmax, cudaStream_t stream) {
   const uint32_t groups = countable(task.grid_rows * task.grid_cols);
-  scales_kernel<<<blocks_for(ceil_div(groups, kThreads)), kThreads, 0, stream>>>(task, Divider(task.grid_cols), groups, grid, qmax);
+  scales_kernel<<<blocks_for(ceil_div(groups, kThreads)), kThreads, 0, stream>>>(
+      task, Divider(task.grid_cols), groups, grid, qmax);
 }
 
 void encode_columns(const Task& task, cudaStream_t stream) {
   const Tiles tiles(task, 64);
   with_types_and_measure(task, [&](auto d, auto e, auto measure) {
-    columns_kernel<d(), e(), measure()><<<blocks_for(tiles.count, task.measure), kThreads, 0, stream>>>(task, tiles);
+    columns_kernel<d(), e(), measure()>
+        <<<blocks_for(tiles.count, task.measure), kThreads, 0, stream>>>(task, tiles);
   });
 }
 

@@ -1,0 +1,121 @@
+"""Sorts a folder's files into weights, side files to copy, and files to leave out."""
+
+import json
+import re
+from typing import Any
+
+from fp8conv.checkpoint import manifest
+from fp8conv.checkpoint.header import refuse_lfs_pointer
+from fp8conv.errors import InputError, some
+from fp8conv.storage.base import File, Store, require_inside
+from fp8conv.storage.locate import SUFFIX
+
+CONFIG = "config.json"
+INDEX_SUFFIX = ".safetensors.index.json"
+MOST_CONFIG_BYTES = 100_000_000
+MOST_INDEX_BYTES = 500_000_000
+
+_LEFT_OUT = {
+    "hidden": re.compile(r"(.*/)?(\.(?!gitattributes$)|__pycache__/).*"),
+    "a training checkpoint": re.compile(r"checkpoint-\d+/.*"),
+    "the weights in another format": re.compile(
+        r"(onnx|openvino|coreml|original|metal)/.*"
+        r"|(consolidated[^/]*|model\.[^/]+|pytorch_model[^/]*)\.(safetensors|bin)(\.index.*)?"
+        r"|model\.safetensors\.index\.\w+\.json"
+        r"|(consolidated[^/]*|model|optimizer)\.pth?"
+        r"|.*\.(gguf|ggml|onnx|onnx_data|h5|msgpack|ot|tflite|ckpt|nemo)(\.index\.json)?"
+    ),
+}
+_DESCRIBES_QUANTIZATION = {"hf_quant_config.json", "recipe.yaml", "quantize_config.json"}
+# What is taken from beside a single file, whose folder may hold anything.
+_COMPANIONS = re.compile(
+    r"(tokenizer|vocab|merges|special_tokens|added_tokens|spiece|sentencepiece|chat_template"
+    r"|generation_config|(video_pre|pre)?processor_config|normalizer|LICENSE)[^/]*"
+    r"|(modeling|configuration|tokenization|processing|image_processing)_[^/]*\.py"
+)
+_NUMBERED = re.compile(r"(.*-)(\d{5})(-of-(\d{5})\.safetensors)")
+
+
+def read_json(file: File, most_bytes: int = MOST_CONFIG_BYTES) -> dict[str, Any]:
+    if file.size > most_bytes:
+        raise InputError(f"{file} is over the limit of {most_bytes:,} bytes")
+    data = file.read()
+    refuse_lfs_pointer(file, data)
+    try:
+        value = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{file} is not valid JSON ({error}); correct it") from None
+    if not isinstance(value, dict):
+        raise InputError(f"{file} must hold a JSON object; correct it")
+    return value
+
+
+def read_index(file: File) -> dict[str, str]:
+    """Each tensor's file."""
+    listed = read_json(file, MOST_INDEX_BYTES).get("weight_map")
+    if not (isinstance(listed, dict) and listed and {*map(type, listed.values())} == {str}):
+        raise InputError(f"{file} has no weight_map from tensor names to files; correct it")
+    names = {name: require_inside(name, str(file)) for name in set(listed.values())}
+    return {tensor: names[name] for tensor, name in listed.items()}
+
+
+def find_index(store: Store, files: dict[str, File]) -> File | None:
+    names = [name for name in files if name.endswith(INDEX_SUFFIX) and "/" not in name]
+    names = [name for name in names if not why_left_out(name, False)] or names
+    if f"model{INDEX_SUFFIX}" in names:
+        names = [f"model{INDEX_SUFFIX}"]
+    if len(names) > 1:
+        raise InputError(f"{store.describe()} has several indexes ({some(names)}); keep one")
+    return files[names[0]] if names else None
+
+
+def unindexed_weights(store: Store, files: dict[str, File]) -> list[str]:
+    """The weight files of a folder with no index, including missing ones of a numbered set."""
+    names = [name for name in files if name.endswith(SUFFIX) and "/" not in name]
+    if f"model{SUFFIX}" in names:
+        return [f"model{SUFFIX}"]
+    names = [name for name in names if not why_left_out(name, False)] or names
+    if not names:
+        raise _no_weights(store, files)
+    if sets := {(m[1], m[3], int(m[4])) for name in names if (m := _NUMBERED.fullmatch(name))}:
+        first = 0 if any("-00000-of-" in name for name in names) else 1
+        wanted = {f"{a}{i:05}{b}" for a, b, count in sets for i in range(first, count + first)}
+        return sorted(wanted | {name for name in names if _NUMBERED.fullmatch(name)})
+    if len(names) > 1 and CONFIG not in files:
+        raise InputError(f"{store.describe()} holds {some(names)} and no index; pass one file")
+    return names
+
+
+def _no_weights(store: Store, files: dict[str, File]) -> InputError:
+    if any(name.endswith((".bin", ".pt", ".pth", ".gguf", ".ckpt")) for name in files):
+        remedy = "load the model with transformers and call save_pretrained to get them"
+    else:
+        remedy = "pass the folder that holds them"
+    return InputError(f"{store.describe()} has no {SUFFIX} files; {remedy}")
+
+
+def refuse_pipeline(store: Store, files: dict[str, File]) -> None:
+    """A diffusers pipeline is several models. Say which file is the one to convert."""
+    if "model_index.json" not in files:
+        return
+    weights = [file for name, file in files.items() if name.endswith(SUFFIX)]
+    denoisers = [file for file in weights if re.match(r"[^/]*$|transformer|unet", file.name)]
+    best = max(denoisers or weights, key=lambda f: ("/" not in f.name, f.size), default=None)
+    name = best.name if best else f"transformer/diffusion_pytorch_model{SUFFIX}"
+    if _NUMBERED.fullmatch(name):
+        name = name.rpartition("/")[0]
+    raise InputError(
+        f"{store.describe()} is a diffusers pipeline, which holds several models; pass the "
+        f"denoiser alone: {store.describe(name)} OUT{SUFFIX} -r comfyui-fp8"
+    )
+
+
+def why_left_out(name: str, quantized_source: bool) -> str | None:
+    """Why a file that holds none of the model's tensors is not copied, if it is not."""
+    if name.endswith(manifest.NAME) or (quantized_source and name in _DESCRIBES_QUANTIZATION):
+        return "describes the source's quantization"
+    return next((why for why, pattern in _LEFT_OUT.items() if pattern.fullmatch(name)), None)
+
+
+def is_companion(name: str) -> bool:
+    return bool(_COMPANIONS.fullmatch(name))

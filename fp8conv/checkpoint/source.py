@@ -1,0 +1,208 @@
+"""Opens a checkpoint: a folder (sharded or not) or one file, from its headers alone."""
+
+import os
+from collections.abc import Callable, Iterable
+from functools import cached_property, partial
+from typing import Any, TypeVar
+
+from msgspec import Struct
+
+from fp8conv.checkpoint import files as folder
+from fp8conv.checkpoint.files import CONFIG
+from fp8conv.checkpoint.header import Header, Tensor, read_header, refuse_lfs_pointer
+from fp8conv.checkpoint.manifest import Manifest, manifest_name, read_manifest
+from fp8conv.errors import InputError, some
+from fp8conv.storage.base import WORK_SUFFIX, File, Store
+from fp8conv.storage.local import LocalStore
+from fp8conv.storage.locate import SUFFIX, PathOrUrl, locate_source
+
+MOST_TENSORS = 2_000_000
+T = TypeVar("T")
+
+
+class Problem(Struct):
+    """What is wrong with one tensor or file. A `fatal` one prevents reading the weights."""
+
+    name: str
+    text: str
+    fatal: bool = True
+
+
+class Checkpoint:
+    """Damage goes to `problems`, so that verify can list it all; `require_sound` raises it."""
+
+    def __init__(self, source: PathOrUrl, revision: str | None = None) -> None:
+        self.store, self.single_file = locate_source(source, revision)
+        self.problems: list[Problem] = []
+        self.headers: list[Header] = []
+        self.tensors: dict[str, Tensor] = {}
+        self.index: File | None = None
+        self._strays: dict[str, str] = {}
+        self.files = self._list_beside(self.single_file) if self.single_file else self._list()
+        self.config: dict[str, Any] | None = None
+        if CONFIG in self.files:
+            self.config = self._attempt(CONFIG, lambda: folder.read_json(self.files[CONFIG]))
+        if self.single_file:
+            self._read_headers([self.single_file])
+            self._adopt_config()
+        else:
+            self._read_folder()
+
+    def __str__(self) -> str:
+        return self.store.describe(self.single_file or "")
+
+    @cached_property
+    def manifest(self) -> Manifest | None:
+        file = self.files.get(manifest_name(self.single_file))
+        return read_manifest(file) if file else None
+
+    def manifest_or_problem(self) -> Manifest | None:
+        return self._attempt(manifest_name(self.single_file), lambda: self.manifest)
+
+    @property
+    def short_name(self) -> str:
+        """Of a local checkpoint, without the folders above it, which are nobody else's business."""
+        return os.path.basename(os.path.abspath(str(self)))
+
+    @property
+    def size(self) -> int:
+        return sum(header.file.size for header in self.headers)
+
+    @property
+    def metadata(self) -> dict[str, str]:
+        return {key: text for header in self.headers for key, text in header.metadata.items()}
+
+    def require_sound(self) -> None:
+        fatal = [problem for problem in self.problems if problem.fatal]
+        if fatal:
+            others = f" ({len(fatal) - 1} more: `fp8conv verify` lists them)" * (len(fatal) > 1)
+            raise InputError(fatal[0].text + others)
+
+    def side_files(self, quantized: bool) -> tuple[list[File], dict[str, str]]:
+        """The files to copy, and why each of the others is left out."""
+        taken = {CONFIG, self.index and self.index.name, *(h.file.name for h in self.headers)}
+        copied, left_out = [], {}
+        for name, file in self.files.items():
+            if name in taken:
+                continue
+            if why := folder.why_left_out(name, quantized) or self._strays.get(name):
+                left_out[name] = why
+                continue
+            if file.size < 200 and not self.store.remote:
+                refuse_lfs_pointer(file, file.read())
+            copied.append(file)
+        return copied, left_out
+
+    def _attempt(self, name: str, action: Callable[[], T]) -> T | None:
+        try:
+            return action()
+        except InputError as error:
+            self.problems.append(Problem(name, str(error)))
+            return None
+
+    def _list(self) -> dict[str, File]:
+        files = self.store.files()
+        if not files:
+            raise InputError(f"{self} is empty or does not exist; pass a checkpoint")
+        if CONFIG not in files and any(name.startswith(WORK_SUFFIX) for name in files):
+            raise InputError(f"{self} is an unfinished conversion; run its command again")
+        folder.refuse_pipeline(self.store, files)
+        return files
+
+    def _list_beside(self, name: str) -> dict[str, File]:
+        file = self.store.file(name)
+        if file is None:
+            raise InputError(f"{self} does not exist or is not a regular file")
+        names = [manifest_name(name)]
+        if isinstance(self.store, LocalStore):
+            names += [n for n in self.store.top_names() if n == CONFIG or folder.is_companion(n)]
+        elif self.store.describe().startswith("http"):
+            names = []
+        return {name: file} | {n: found for n in names if (found := self.store.file(n))}
+
+    def _adopt_config(self) -> None:
+        """A config.json beside a single file is the file's only if it describes a model."""
+        assert self.single_file
+        own = {self.single_file, manifest_name(self.single_file)}
+        if self.single_file.startswith("model") and self.store.file(f"model{folder.INDEX_SUFFIX}"):
+            raise InputError(f"{self} is one shard of a model; pass its folder")
+        standalone = own <= set(self.files)
+        if standalone or (self.config is not None and "model_type" not in self.config):
+            self.config = None
+        if standalone or CONFIG not in self.files or (self.config is None and not self.problems):
+            self.files = {name: file for name, file in self.files.items() if name in own}
+            self.problems = [problem for problem in self.problems if problem.name != CONFIG]
+
+    def _read_folder(self) -> None:
+        self.index = folder.find_index(self.store, self.files)
+        if self.index is None:
+            self._read_headers(folder.unindexed_weights(self.store, self.files))
+        else:
+            index = self.index
+            listed = self._attempt(index.name, lambda: folder.read_index(index))
+            if listed is None:
+                return
+            self._read_headers(sorted(set(listed.values())))
+            self._check_index(index, listed)
+        if not self.problems:
+            self._read_extras()
+
+    def _check_index(self, index: File, listed: dict[str, str]) -> None:
+        read, lone = {header.file.name for header in self.headers}, f"model{SUFFIX}"
+        if lone in self.files and lone not in listed.values():
+            text = f"{self} has both {lone} and an index of other files; remove the stale one"
+            self.problems.append(Problem(lone, text))
+        for name, file in listed.items():
+            tensor = self.tensors.get(name)
+            if file in read and (tensor is None or tensor.file.name != file):
+                text = f"{index} puts {name} in {file}, which lacks it; correct the index"
+                self.problems.append(Problem(name, text))
+        for name in sorted(self.tensors.keys() - listed.keys()):
+            self.problems.append(Problem(name, f"{name} is missing from {index}", fatal=False))
+
+    def _read_extras(self) -> None:
+        """Files beside the model's own: prediction layers join it, and stale copies stay behind."""
+        read = {header.file.name for header in self.headers}
+        for name, file in self.files.items():
+            if name in read or "/" in name or not name.endswith(SUFFIX):
+                continue
+            if folder.why_left_out(name, False):
+                continue
+            header = self._attempt(name, partial(read_header, file))
+            if header and any(tensor.name in self.tensors for tensor in header.tensors):
+                self._strays[name] = "another copy of the model's tensors"
+            elif header and ("mtp" in name.lower() or name.startswith(("model-", "fp8conv"))):
+                self._add(header)
+
+    def _read_headers(self, names: list[str]) -> None:
+        if missing := [name for name in names if name not in self.files]:
+            text = f"{self} lacks {some(missing)}; finish the download"
+            self.problems += [Problem(name, text) for name in missing]
+
+        def read(name: str) -> Header | None:
+            return self._attempt(name, lambda: read_header(self.files[name]))
+
+        present = [name for name in names if name in self.files]
+        for header in in_parallel(read, present, self.store):
+            if header:
+                self._add(header)
+
+    def _add(self, header: Header) -> None:
+        self.headers.append(header)
+        tensors = self.tensors
+        if len(tensors) + len(header.tensors) > MOST_TENSORS:
+            raise InputError(f"{self} has more than the limit of {MOST_TENSORS:,} tensors")
+        for tensor in header.tensors:
+            if (first := tensors.setdefault(tensor.name, tensor)) is not tensor:
+                text = f"{tensor.name} is in both {first.file} and {header.file}; remove one"
+                self.problems.append(Problem(tensor.name, text))
+
+
+def in_parallel(function: Callable[[Any], T], items: list[Any], store: Store) -> Iterable[T]:
+    """`map`, on threads where each call waits for a round trip."""
+    if not store.remote:
+        return map(function, items)
+    from concurrent.futures import ThreadPoolExecutor  # Slow to import.
+
+    with ThreadPoolExecutor(16) as pool:
+        return list(pool.map(function, items))

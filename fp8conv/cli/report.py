@@ -1,0 +1,118 @@
+"""--report: one self-contained HTML page about a conversion or a verification."""
+
+import math
+import os
+import re
+from collections import Counter, defaultdict
+from pathlib import Path
+
+import jinja2
+from msgspec import Struct
+
+from fp8conv.cli.progress import size_text
+from fp8conv.commands.inspect import describe_entries, fold_rows
+from fp8conv.commands.summary import Described, Summary, Verdict, ranked
+from fp8conv.errors import InputError, MachineError
+from fp8conv.planning.families import fold
+
+MOST_COLUMNS, MOST_ROWS, MOST_MAPS = 96, 60, 8
+SHADES = 8
+_LAYERED = re.compile(r"(?:(.*?)\.)??(\d{1,9})\.(.*)", re.DOTALL)
+
+
+class Cell(Struct):
+    """The worst of the tensors that fall in one place of a map."""
+
+    name: str
+    sqnr: float
+    count: int = 1
+
+
+class HeatMap(Struct):
+    title: str
+    columns: list[str]
+    rows: dict[str, list[Cell | None]]
+
+
+def require_writable(report: str, checkpoints: tuple[str | None, ...]) -> None:
+    """Checked before the work, so that none is lost."""
+    path = Path(report).resolve()
+    if path.suffix.lower() not in (".html", ".htm") or path.is_dir():
+        raise InputError(f"--report {report} must name a file that ends in .html")
+    for checkpoint in filter(None, checkpoints):
+        if path.is_relative_to(os.path.realpath(checkpoint)):
+            raise InputError(
+                f"--report {report} lies inside the checkpoint {checkpoint}; put it beside"
+            )
+    if not os.access(path.parent, os.W_OK):
+        raise InputError(f"--report {report}: its folder is missing or not writable; create it")
+
+
+def heat_maps(tensors: dict[str, Described]) -> list[HeatMap]:
+    """One for each stack of layers. Experts, and the layers of a very deep model, share cells."""
+    stacks = defaultdict(list)
+    for name, tensor in tensors.items():
+        if tensor.error:
+            match = _LAYERED.fullmatch(name.removesuffix(".weight"))
+            stack, layer, part = (
+                (match[1] or "layers", int(match[2]), match[3]) if match else ("other", 0, name)
+            )
+            sqnr = math.inf if tensor.error.sqnr is None else tensor.error.sqnr
+            stacks[stack].append((layer, fold(part), Cell(name, sqnr)))
+    maps = []
+    for title, members in sorted(stacks.items(), key=lambda item: -len(item[1]))[:MOST_MAPS]:
+        layers = sorted({layer for layer, _, _ in members})
+        width = math.ceil(len(layers) / MOST_COLUMNS)
+        column_of = {layer: i // width for i, layer in enumerate(layers)}
+        columns = [str(layer) for layer in layers[::width]]
+        rows: dict[str, list[Cell | None]] = {}
+        for layer, part, cell in members:
+            row = rows.get(part) or rows.setdefault(part, [None] * len(columns))
+            if other := row[column_of[layer]]:
+                cell = min(cell, other, key=lambda cell: cell.sqnr)
+                cell.count = other.count + 1
+            row[column_of[layer]] = cell
+        worst_first = sorted(rows, key=lambda part: min(cell.sqnr for cell in rows[part] if cell))
+        title += f", {width} layers to a column" * (width > 1)
+        title += f", the worst {MOST_ROWS} of {len(rows)} projections" * (len(rows) > MOST_ROWS)
+        maps.append(
+            HeatMap(title, columns, {part: rows[part] for part in sorted(worst_first[:MOST_ROWS])})
+        )
+    return maps
+
+
+def write_report(result: Summary | Verdict, report: str) -> None:
+    tensors = describe_entries(result.tensors) if isinstance(result, Summary) else result.tensors
+    worst = ranked((name, tensor.error) for name, tensor in tensors.items())
+    # At least 4 dB of range, or a uniformly good model would look patchy.
+    high = math.ceil(worst[-1].sqnr) if worst else 0
+    low = min(math.floor(worst[0].sqnr), high - 4) if worst else -4
+    sizes = Counter[str]()
+    for tensor in tensors.values():
+        sizes[tensor.scheme or "kept"] += tensor.size
+
+    def shade(sqnr: float) -> int:
+        return min(SHADES - 1, int(max(0, high - sqnr) / (high - low) * SHADES))
+
+    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    environment.filters |= {"size": size_text, "shade": shade, "number": "{:,}".format}
+    page = environment.from_string(Path(__file__).with_suffix(".html").read_text("utf-8")).render(
+        summary=result if isinstance(result, Summary) else None,
+        verdict=result if isinstance(result, Verdict) else None,
+        tensors=tensors,
+        maps=heat_maps(tensors),
+        worst=worst[:15],
+        kept=sorted(
+            (row for row in fold_rows(tensors) if not row.scheme), key=lambda row: -row.size
+        ),
+        sizes=sizes.most_common(),
+        total=sum(sizes.values()),
+        low=low,
+        high=high,
+        shades=SHADES,
+        exact=math.inf,
+    )
+    try:
+        Path(report).write_text(page, "utf-8", "backslashreplace")
+    except OSError as error:
+        raise MachineError(f"cannot write {report}: {error.strerror}; the rest is done") from None

@@ -1,0 +1,202 @@
+"""Results as plain text for 80 columns, or as JSON."""
+
+import shutil
+import sys
+import textwrap
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+
+from fp8conv import _native
+from fp8conv.checkpoint.manifest import Manifest
+from fp8conv.cli.progress import size_text
+from fp8conv.commands.inspect import Inspection, Row, describe_entries, fold_rows
+from fp8conv.commands.machines import paused_collector
+from fp8conv.commands.summary import Calibration, Summary, Verdict
+from fp8conv.engine.devices import gpu_names
+from fp8conv.errors import InputError, printable, some
+from fp8conv.recipe import DEFAULT_RECIPE, Recipe, built_in_recipes, load_recipe, recipe_path
+from fp8conv.version import VERSION
+
+MOST_PROBLEMS = 50
+
+
+def print_result(result: Summary | Verdict | Inspection | Calibration, json: bool) -> None:
+    with paused_collector():
+        if json:
+            fields = msgspec.structs.asdict(result)
+            if isinstance(result, Summary) and result.status != "planned":
+                del fields["tensors"]  # They are in the manifest.
+            sys.stdout.flush()
+            sys.stdout.buffer.write(msgspec.json.encode({"ok": True} | fields) + b"\n")
+            return
+        writers: dict[type, Any] = {
+            Summary: _summary,
+            Verdict: _verdict,
+            Inspection: _inspection,
+            Calibration: _calibration,
+        }
+        text = "\n".join(map(printable, writers[type(result)](result)))
+        print(text.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding))
+
+
+def _field(label: str, text: str) -> list[str]:
+    """A labelled paragraph. Names are never broken, so that they can be searched for."""
+    width = min(shutil.get_terminal_size().columns, 120)
+    head = f"  {label:<10} " if label else "  "
+    indent = " " * max(4, len(head))
+    return textwrap.wrap(
+        printable(text),
+        width,
+        initial_indent=head,
+        subsequent_indent=indent,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def _table(rows: list[Row]) -> Iterator[str]:
+    """Rows under a heading for each scheme, and for each reason to keep."""
+    sections: dict[str, list[Row]] = {}
+    for row in sorted(rows, key=lambda row: (row.scheme is None, row.name)):
+        sections.setdefault(row.scheme or f"kept: {row.kept}", []).append(row)
+    for heading, members in sections.items():
+        yield ""
+        yield from textwrap.wrap(heading, 80, subsequent_indent="      ")
+        for row in members:
+            shape = "x".join(map(str, row.shape)) or "scalar"
+            sqnr = "" if row.sqnr is None else f"{row.sqnr:.1f} dB"
+            name = row.name.removesuffix(".weight")
+            figures = f"{row.count:>6,} {shape:>12} {size_text(row.size):>9} {sqnr:>8}".rstrip()
+            if len(name) > 39:
+                yield f"  {name}"
+            yield f"  {name if len(name) <= 39 else '':<39} {figures}"
+
+
+def _summary(summary: Summary) -> Iterator[str]:
+    verb = f"{summary.operation}d"
+    if summary.status == "planned":
+        yield "Plan (nothing was written):"
+        yield from _table(fold_rows(describe_entries(summary.tensors)))
+        yield ""
+    heading = {"written": verb.capitalize(), "planned": "Would write", "up to date": "Up to date:"}
+    yield f"{heading[summary.status]} {summary.destination}"
+    resumed = f", {summary.resumed_shards} resumed" * bool(summary.resumed_shards)
+    sizes = f"{size_text(summary.source_bytes)} -> {size_text(summary.output_bytes)}"
+    yield from _field("size", f"{sizes} in {_count(summary.shards, 'shard')}{resumed}")
+    if summary.device:
+        rate = size_text(summary.source_bytes / max(summary.seconds, 1e-3))
+        yield from _field("time", f"{summary.seconds:.2f} s ({rate}/s) on {summary.device}")
+    schemes = f" as {', '.join(summary.schemes)}" * bool(summary.schemes)
+    yield from _field(
+        "tensors",
+        f"{summary.quantized:,} {verb}{schemes}; {summary.kept:,} kept ({summary.kept_share:.1%} of the bytes)",
+    )
+    if summary.worst:
+        yield from _field("worst SQNR", f"{summary.worst.sqnr:.1f} dB in {summary.worst.name}")
+    if summary.tensor_parallel:
+        yield from _field(
+            "parallel", f"tensor-parallel sizes {', '.join(map(str, summary.tensor_parallel))}"
+        )
+    if summary.left_out:
+        yield from _field("left out", some(summary.left_out))
+    for note in summary.notes:
+        yield from _field("note", note)
+
+
+def _verdict(verdict: Verdict) -> Iterator[str]:
+    outcome = "OK" if verdict.ok else f"FAILED, {_count(len(verdict.problems), 'problem')}"
+    yield f"{outcome}: {verdict.path} ({verdict.dialect})"
+    for finding in verdict.problems[:MOST_PROBLEMS]:
+        yield from _field("", f"- {finding.problem}")
+    if len(verdict.problems) > MOST_PROBLEMS:
+        yield f"  - and {len(verdict.problems) - MOST_PROBLEMS:,} more, which --json lists"
+    yield from _field("checked", "; ".join(verdict.checked))
+    if verdict.skipped:
+        yield from _field(
+            "skipped", "; ".join(f"{k} ({why})" for k, why in verdict.skipped.items())
+        )
+    if verdict.worst:
+        yield from _field("worst SQNR", f"{verdict.worst.sqnr:.1f} dB in {verdict.worst.name}")
+    if logits := verdict.logits:
+        yield from _field(
+            "logits",
+            f"KL {logits.kl:.4f}, top-1 agreement {logits.top1:.1%}, perplexity "
+            f"{logits.perplexity:.2f} against {logits.source_perplexity:.2f}, on {logits.tokens:,} tokens",
+        )
+    yield from _field("time", f"{verdict.seconds:.2f} s on {verdict.device}")
+
+
+def _inspection(inspection: Inspection) -> Iterator[str]:
+    yield inspection.path + (f" at {inspection.revision}" if inspection.revision else "")
+    manifest = "with" if inspection.has_manifest else "without"
+    yield from _field("dialect", f"{inspection.dialect}, {manifest} a manifest")
+    by_dtype = inspection.bytes_by_dtype
+    total = f"{size_text(sum(by_dtype.values()))} in {_count(inspection.shards, 'shard')}"
+    yield from _field(
+        "size", f"{total}: {', '.join(f'{size_text(n)} {t}' for t, n in by_dtype.items())}"
+    )
+    counts = [f"{count:,} {scheme}" for scheme, count in inspection.schemes.items()]
+    yield from _field("weights", ", ".join([*counts, f"{sum(inspection.kept.values()):,} kept"]))
+    if inspection.tensor_parallel:
+        yield from _field(
+            "parallel", f"tensor-parallel sizes {', '.join(map(str, inspection.tensor_parallel))}"
+        )
+    for i, worst in enumerate(inspection.worst[:5]):
+        yield from _field(" " if i else "worst SQNR", f"{worst.sqnr:.1f} dB in {worst.name}")
+    for problem in inspection.problems[:5]:
+        yield from _field("problem", problem)
+    yield from _table(inspection.rows)
+
+
+def _calibration(calibration: Calibration) -> Iterator[str]:
+    yield f"Calibrated {calibration.output}"
+    yield from _field("scales", f"{calibration.scales:,}, from {calibration.tokens:,} tokens")
+    yield from _field("recipe", f"activations: {{static: {calibration.output}}}")
+
+
+def _pretty(value: object) -> str:
+    return msgspec.json.format(msgspec.json.encode(value)).decode()
+
+
+def recipes_text(name: str | None, json: bool) -> str:
+    if name:
+        recipe = load_recipe(name)
+        return (
+            _pretty(recipe)
+            if json
+            else recipe_path(name).read_text("utf-8-sig", "replace").rstrip()
+        )
+    known = built_in_recipes()
+    if json:
+        return _pretty({name: load_recipe(name) for name in known})
+    lines = []
+    for name, path in known.items():
+        recipe, about = load_recipe(name), path.read_text().splitlines()[0].removeprefix("# ")
+        lines += [
+            f"{name + ' (default)' * (name == DEFAULT_RECIPE):<23} {recipe.target:<19} {recipe.scheme}",
+            f"  {about}",
+        ]
+    return "\n".join(lines)
+
+
+def schema_text(of: str) -> str:
+    kinds = {"recipe": Recipe, "manifest": Manifest}
+    if of not in kinds:
+        raise InputError(f"there are schemas for 'recipe' and 'manifest', not for '{of}'")
+    return _pretty(
+        {"$schema": "https://json-schema.org/draft/2020-12/schema"} | msgspec.json.schema(kinds[of])
+    )
+
+
+def version_text() -> str:
+    try:
+        gpus = ", ".join(f"cuda:{i} {name}" for i, name in enumerate(gpu_names()))
+    except _native.CudaError as error:
+        gpus = f"none usable: {error}"
+    return f"fp8conv {VERSION}\nCPU: {_native.cpu_instruction_sets()[0]}\nGPU: {gpus}"

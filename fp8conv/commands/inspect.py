@@ -1,0 +1,125 @@
+"""inspect: what a checkpoint holds, from its headers and its manifest."""
+
+from collections import Counter
+
+from msgspec import Struct
+
+from fp8conv.checkpoint.header import byte_size
+from fp8conv.checkpoint.manifest import Entry, Manifest
+from fp8conv.checkpoint.source import Checkpoint
+from fp8conv.commands.machines import paused_collector
+from fp8conv.commands.summary import Described, Worst, ranked
+from fp8conv.planning.families import Family, fold
+from fp8conv.planning.selection import default_choice
+from fp8conv.scheme import Scheme
+from fp8conv.storage.locate import PathOrUrl
+from fp8conv.targets.reading import Contents, read_contents
+
+
+class Row(Struct):
+    """Weights that differ only in the numbers of their names. `sqnr` is the worst of theirs."""
+
+    name: str
+    count: int
+    shape: tuple[int, ...]
+    size: int
+    scheme: str | None
+    kept: str | None
+    sqnr: float | None
+
+
+class Inspection(Struct, kw_only=True):
+    path: str
+    dialect: str
+    revision: str | None
+    has_manifest: bool
+    shards: int
+    bytes_by_dtype: dict[str, int]
+    schemes: dict[str, int]
+    kept: dict[str, int]
+    tensor_parallel: list[int] | None
+    worst: list[Worst]
+    rows: list[Row]
+    problems: list[str]
+
+
+def inspect(path: PathOrUrl, *, revision: str | None = None) -> Inspection:
+    """Describe a checkpoint without reading its tensors."""
+    with paused_collector():
+        checkpoint = Checkpoint(path, revision)
+        checkpoint.require_sound()
+        contents, manifest = read_contents(checkpoint), checkpoint.manifest_or_problem()
+        tensors = describe(contents, manifest, Family(checkpoint.config))
+        rows, by_dtype = fold_rows(tensors), Counter[str]()
+    for tensor in checkpoint.tensors.values():
+        by_dtype[tensor.dtype] += tensor.size
+    schemes, kept = Counter[str](), Counter[str]()
+    for row in rows:
+        (schemes if row.scheme else kept)[row.scheme or row.kept or ""] += row.count
+    return Inspection(
+        path=str(checkpoint),
+        dialect=contents.dialect.name,
+        revision=checkpoint.store.revision,
+        has_manifest=manifest is not None,
+        shards=len(checkpoint.headers),
+        bytes_by_dtype=dict(by_dtype.most_common()),
+        schemes=dict(schemes.most_common()),
+        kept=dict(kept.most_common()),
+        tensor_parallel=manifest.tensor_parallel if manifest else None,
+        worst=ranked((name, tensor.error) for name, tensor in tensors.items())[:10],
+        rows=rows,
+        problems=[problem.text for problem in checkpoint.problems],
+    )
+
+
+def describe(contents: Contents, manifest: Manifest | None, family: Family) -> dict[str, Described]:
+    """Without a manifest, the reason for keeping a weight is the one that we would have had."""
+    tensors, entries, any_scheme = {}, manifest.tensors if manifest else {}, Scheme()
+    labels: dict[Scheme, str] = {}
+    for name, weight in contents.weights.items():
+        described = Described(weight.shape, sum([tensor.size for tensor in weight.tensors]))
+        if entry := entries.get(name):
+            described.scheme, described.kept, described.error = (
+                entry.scheme,
+                entry.kept,
+                entry.error,
+            )
+        elif weight.encoding:
+            scheme = weight.encoding.scheme
+            described.scheme = labels.get(scheme) or labels.setdefault(scheme, str(scheme))
+        else:
+            described.kept = (
+                default_choice(weight, family, any_scheme).kept or "a linear layer, unquantized"
+            )
+        tensors[name] = described
+    return tensors
+
+
+def describe_entries(entries: dict[str, Entry]) -> dict[str, Described]:
+    """The same, from a manifest's entries alone."""
+    return {
+        name: Described(
+            entry.shape,
+            sum([byte_size(stored.dtype, stored.shape) for stored in entry.stored.values()]),
+            entry.scheme,
+            entry.kept,
+            entry.error,
+        )
+        for name, entry in entries.items()
+    }
+
+
+def fold_rows(tensors: dict[str, Described]) -> list[Row]:
+    rows: dict[tuple[object, ...], Row] = {}
+    for name, tensor in tensors.items():
+        key = fold(name), tensor.shape, tensor.scheme, tensor.kept
+        row = rows.get(key)
+        if row is None:
+            row = rows[key] = Row(name, 0, tensor.shape, 0, tensor.scheme, tensor.kept, None)
+        else:
+            row.name = key[0]
+        row.count += 1
+        row.size += tensor.size
+        if tensor.error and tensor.error.sqnr is not None:
+            row.sqnr = tensor.error.sqnr if row.sqnr is None else min(row.sqnr, tensor.error.sqnr)
+    return list(rows.values())

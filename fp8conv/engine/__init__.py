@@ -1,0 +1,1 @@
+"""Runs plans: stripes stream from a source, through the kernels, to a sink."""

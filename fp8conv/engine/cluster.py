@@ -1,0 +1,208 @@
+"""Runs shards as Ray tasks. Each task is the local pipeline on one shard."""
+
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from fp8conv.engine.devices import parse_device
+from fp8conv.engine.pipeline import Engine, Pipeline, Progress, Results, ShardResult, source_bytes
+from fp8conv.errors import Fp8convError, InputError, MachineError, missing_extra, redact
+from fp8conv.planning.plan import Shard
+from fp8conv.storage.base import WORK_SUFFIX, File, WritableStore
+from fp8conv.version import VERSION
+
+# Ray reads these as it is imported or started. They keep a cluster that we start to this machine.
+LOCAL_ENVIRONMENT = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+RETRIES = 3
+CORES_PER_TASK = 4  # Writes to one file take turns, so more threads on a shard gain little.
+
+
+def _run_shard(
+    shard: Shard, store: WritableStore | None, device: str, workers: int | None
+) -> tuple[ShardResult, str] | Fp8convError:
+    """Our own errors come back as values, which Ray neither wraps nor retries."""
+    try:
+        pipeline = Pipeline(device, workers)
+        pipeline.prepare([shard], store)
+        ((_, result),) = pipeline.run([shard], store)
+        return result, pipeline.describe()
+    except Fp8convError as error:
+        return error
+
+
+def _probe(files: list[File], store: WritableStore | None, work: str) -> str | None:
+    """Why this node cannot see what the driver sees, if it cannot."""
+    try:
+        for file in files:
+            file.read(0, min(1, file.size))
+            file.store.check_unchanged(file)
+    except Fp8convError as error:
+        return (
+            f"cannot read the same {file} ({error})"
+            if file.store.remote
+            else f"cannot see the same {file}"
+        )
+    with suppress(Fp8convError):
+        if store is None or store.contents(work):
+            return None
+    return f"cannot see {store and store.describe()}"
+
+
+class Cluster(Engine):
+    def __init__(self, address: str, device: str, workers: int | None) -> None:
+        self._address, self._gpus, self._workers = address, parse_device(device), workers
+        self._ray: Any = None
+        self._ours = False
+        self._used: dict[str, None] = {}
+        if self._gpus and self._gpus != [0]:
+            raise InputError("Ray assigns the GPUs; with --ray, --device is auto, cpu or cuda")
+
+    def describe(self) -> str:
+        return f"Ray, {len(self._nodes())} nodes: {', '.join(self._used) or 'idle'}"
+
+    def _nodes(self) -> list[dict[str, Any]]:
+        nodes = self._ray.nodes() if self._ray else []
+        return [node for node in nodes if node["Alive"] and node["Resources"].get("CPU")]
+
+    def _connect(self) -> None:
+        local = self._address == "local"
+        if local:
+            os.environ.update(LOCAL_ENVIRONMENT)
+        try:
+            import ray
+        except ImportError:
+            raise missing_extra("--ray", "ray") from None
+        self._ray = ray
+        if ray.is_initialized():
+            return
+        options: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
+        if local:  # Only plans and checksums pass through the object store.
+            options |= {
+                "include_dashboard": False,
+                "_node_ip_address": "127.0.0.1",
+                "object_store_memory": 200 << 20,
+            }
+        try:
+            ray.init(self._address, **options)
+        except (OSError, ValueError, RuntimeError) as error:
+            raise MachineError(
+                f"cannot reach Ray at {redact(self._address)}: {str(error).strip().splitlines()[0]}; "
+                "check the address with `ray status`"
+            ) from None
+        self._ours = True
+
+    def close(self) -> None:
+        if self._ours:
+            self._ray.shutdown()
+
+    @contextmanager
+    def _watching(self) -> Iterator[None]:
+        try:
+            yield
+        except self._ray.exceptions.RayError as error:
+            cause = redact(str(error).strip().splitlines()[-1])
+            raise MachineError(
+                f"a Ray task failed ({cause}); run the command again to resume"
+            ) from None
+
+    def prepare(self, shards: list[Shard], store: WritableStore | None) -> None:
+        if self._ray is None:
+            self._connect()
+        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+        nodes = self._nodes()
+        has_gpus = any(node["Resources"].get("GPU") for node in nodes)
+        if not nodes or (self._gpus and not has_gpus):
+            raise MachineError(f"the Ray cluster has no {'GPUs' if nodes else 'workers'}; add some")
+        self._use_gpus = has_gpus and self._gpus != []
+
+        def version() -> str | None:  # Nested, so that it travels to nodes that lack fp8conv.
+            try:
+                return str(__import__("fp8conv").__version__)
+            except ImportError:
+                return None
+
+        def ask_all(function: Any, *arguments: object) -> Iterator[tuple[str, Any]]:
+            places = [NodeAffinitySchedulingStrategy(node["NodeID"], soft=False) for node in nodes]
+            task = self._ray.remote(function)
+            asked = [
+                task.options(num_cpus=0, scheduling_strategy=place).remote(*arguments)
+                for place in places
+            ]
+            with self._watching():
+                answers = self._ray.get(asked)
+            names = (f"{node['NodeManagerAddress']} ({node['NodeID'][:8]})" for node in nodes)
+            return zip(names, answers, strict=True)
+
+        for node, theirs in ask_all(version):
+            if theirs != VERSION:
+                has = f"fp8conv {theirs}" if theirs else "no fp8conv"
+                raise InputError(
+                    f"Ray node {node} has {has}; install fp8conv {VERSION} on every node"
+                )
+        files = {
+            tensor.file.store: tensor.file
+            for shard in shards
+            for job in shard.jobs[:1]
+            for tensor in job.inputs
+        }
+        staged = (shard.path for shard in shards if shard.path and WORK_SUFFIX in shard.path)
+        work = next(staged, WORK_SUFFIX).partition("/")[0]
+        for node, fault in ask_all(_probe, list(files.values()), store, work):
+            if fault:
+                raise InputError(
+                    f"Ray node {node} {fault}; use shared or object storage, mounted alike on every node"
+                )
+
+    def run(
+        self,
+        shards: list[Shard],
+        store: WritableStore | None = None,
+        progress: Progress | None = None,
+    ) -> Results:
+        ray, nodes = self._ray, [node["Resources"] for node in self._nodes()]
+        nodes = [node for node in nodes if node.get("GPU") or not self._use_gpus]
+        cpus = int(min(self._workers or CORES_PER_TASK, *(node["CPU"] for node in nodes))) or 1
+        # A node's tasks share its GPUs, which have time to spare.
+        gpus = (
+            min(1, max(0.125, *(n["GPU"] * cpus / n["CPU"] for n in nodes)))
+            if self._use_gpus
+            else 0
+        )
+        task = ray.remote(_run_shard).options(
+            num_cpus=cpus,
+            num_gpus=gpus,
+            max_retries=RETRIES,
+            max_calls=0,
+            scheduling_strategy="SPREAD",
+        )
+        device, sizes = (
+            "cuda" if self._use_gpus else "cpu",
+            {id(s): sum(map(source_bytes, s.jobs)) for s in shards},
+        )
+        pending = {
+            task.remote(s, store, device, self._workers or 2 * cpus): s
+            for s in sorted(shards, key=lambda s: -sizes[id(s)])
+        }
+        done = 0
+        try:
+            while pending:
+                with self._watching():
+                    ready, _ = ray.wait(list(pending), timeout=0.1)
+                    answer = ray.get(ready[0]) if ready else None
+                if isinstance(answer, Fp8convError):
+                    raise answer
+                if answer:
+                    shard = pending.pop(ready[0])
+                    done += sizes[id(shard)]
+                    self._used[answer[1]] = None
+                    yield shard, answer[0]
+                if progress:
+                    progress(done, sum(sizes.values()))
+        finally:
+            for reference in pending:
+                ray.cancel(reference, force=True)
+            if pending:  # So that none writes after the caller has tidied up.
+                ray.wait(list(pending), num_returns=len(pending), timeout=0.5)

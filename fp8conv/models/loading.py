@@ -1,0 +1,145 @@
+"""Gets a checkpoint and a text into transformers, and runs one through the other."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fp8conv.checkpoint.files import why_left_out
+from fp8conv.checkpoint.source import Checkpoint
+from fp8conv.commands.convert import dequantize
+from fp8conv.engine.devices import parse_device
+from fp8conv.errors import Fp8convError, InputError, MachineError, missing_extra
+from fp8conv.storage.base import require_inside
+from fp8conv.storage.hub import HubStore
+from fp8conv.storage.local import LocalStore
+
+try:
+    import transformers
+except ImportError:
+    raise missing_extra("running a model", "transformers") from None
+
+WINDOW = 512
+MOST_CHARACTERS = 4_000_000
+_PART = 64 << 20
+
+
+def read_text(path: str | os.PathLike[str]) -> str:
+    try:
+        with Path(path).open(encoding="utf-8-sig") as file:
+            text = file.read(MOST_CHARACTERS)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}; check --text") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    if not text.strip():
+        raise InputError(f"{path} is empty; give --text a few pages of text")
+    return text
+
+
+def torch_device(device: str) -> str:
+    gpus = parse_device(device)
+    if gpus and gpus[0] >= torch.cuda.device_count():
+        raise MachineError(f"torch has no cuda:{gpus[0]} to run the model on; use --device cpu")
+    return (
+        f"cuda:{gpus[0]}"
+        if gpus
+        else "cuda"
+        if gpus is None and torch.cuda.is_available()
+        else "cpu"
+    )
+
+
+@contextmanager
+def as_folder(checkpoint: Checkpoint, decoded: bool) -> Iterator[str]:
+    """A local folder with the checkpoint, or with its dequantized form."""
+    store = checkpoint.store
+    if checkpoint.config is None:
+        raise InputError(
+            f"{checkpoint} has no config.json, so it cannot be run; pass a model's folder"
+        )
+    with tempfile.TemporaryDirectory(prefix="fp8conv-") as scratch:
+        if decoded:
+            dequantize(str(checkpoint), scratch, revision=store.revision, sync=False)
+        elif isinstance(store, LocalStore):
+            scratch = store.root
+        elif isinstance(store, HubStore):
+            scratch = store.download(
+                [name for name in checkpoint.files if not why_left_out(name, False)]
+            )
+        else:
+            for name, file in checkpoint.files.items():
+                path = Path(scratch, require_inside(name, str(checkpoint)))
+                path.parent.mkdir(parents=True, exist_ok=True)
+                with path.open("wb") as copy:
+                    for start in range(0, file.size, _PART):
+                        copy.write(file.read(start, min(_PART, file.size - start)))
+        yield scratch
+
+
+def load_model(folder: str, device: str, **options: Any) -> tuple[Any, dict[str, Any]]:
+    """The model in bf16, and transformers' account of the loading. Remote code is never run."""
+    transformers.logging.disable_progress_bar()
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    kind = getattr(
+        transformers, (config.architectures or [""])[0], transformers.AutoModelForCausalLM
+    )
+    model, loading = kind.from_pretrained(
+        folder, dtype=torch.bfloat16, device_map=device, output_loading_info=True, **options
+    )
+    return model.eval(), loading
+
+
+@contextmanager
+def running(checkpoint: Checkpoint) -> Iterator[None]:
+    """Report whatever transformers raises for a model that it cannot load or feed with text."""
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise MachineError(f"{checkpoint} does not fit on the GPU; use --device cpu") from None
+    except Fp8convError:
+        raise
+    except Exception as error:
+        raise InputError(
+            f"transformers cannot run {checkpoint} on text: {first_line(error)}"
+        ) from error
+
+
+def first_line(error: Exception) -> str:
+    return (str(error).strip().splitlines() or [type(error).__name__])[0][:300]
+
+
+def batches(
+    folder: str, model: Any, text: str, most_tokens: int
+) -> list[tuple[dict[str, Any], torch.Tensor]]:
+    """For each window of the text: the model's inputs, and the token that each position should
+    predict, or -1 where it predicts none."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    tokens = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"][:most_tokens]
+    if len(tokens) < 8:
+        raise InputError("the text is too short, or the model has no tokenizer; give --text more")
+    config, made = model.config, []
+    width = min(WINDOW, getattr(config, "max_position_embeddings", None) or WINDOW) - 4
+    masked = type(model).__name__.endswith("ForMaskedLM")
+    opening = tokenizer.cls_token_id if masked else tokenizer.bos_token_id
+    for start in range(0, len(tokens) - 4, width):
+        ids = torch.tensor([[opening] * (opening is not None) + tokens[start : start + width]])
+        if config.is_encoder_decoder:  # It continues the first half.
+            first, second = ids.chunk(2, dim=1)
+            made.append(({"input_ids": first, "labels": second}, second[0]))
+        elif masked:
+            hidden = torch.arange(ids.shape[1]) % 7 == 3
+            inputs = ids.masked_fill(hidden, tokenizer.mask_token_id)
+            made.append(({"input_ids": inputs}, ids[0].masked_fill(~hidden, -1)))
+        else:
+            made.append(({"input_ids": ids}, torch.cat([ids[0, 1:], torch.tensor([-1])])))
+    return made
+
+
+def forward(model: Any, inputs: dict[str, Any]) -> Any:
+    with torch.no_grad():
+        return model(**{key: value.to(model.device) for key, value in inputs.items()})

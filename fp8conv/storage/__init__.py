@@ -1,0 +1,1 @@
+"""Where bytes come from and go: local folders, object storage and the Hub."""

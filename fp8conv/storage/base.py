@@ -1,0 +1,127 @@
+"""The small interfaces that every kind of storage implements."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import PurePosixPath
+
+from msgspec import Struct
+
+from fp8conv.errors import InputError, MachineError
+
+WORK_SUFFIX = ".fp8conv-work"  # Ends the name of the folder where an output is put together.
+
+
+class File(Struct, frozen=True, eq=False):
+    """A file as it was when listed. `version` changes when its content may have."""
+
+    store: "Store"
+    name: str
+    size: int
+    version: str
+
+    def __str__(self) -> str:
+        return self.store.describe(self.name)
+
+    def read(self, offset: int = 0, size: int | None = None) -> bytearray:
+        data = bytearray(self.size - offset if size is None else size)
+        if data:
+            self.store.read_into(self, offset, memoryview(data))
+        return data
+
+    def changed(self) -> MachineError:
+        return MachineError(f"{self} changed while it was being read; run again once it is at rest")
+
+
+class Store(ABC):
+    """A folder to read. Stores can be pickled, and carry no credentials."""
+
+    # Remote stores are slow to answer, and their versions identify content.
+    remote = False
+    revision: str | None = None
+
+    @abstractmethod
+    def describe(self, name: str = "") -> str:
+        """Where a file, or the folder, is. Safe to print."""
+
+    @abstractmethod
+    def files(self) -> dict[str, File]:
+        """Every file, subfolders included, by its relative name."""
+
+    @abstractmethod
+    def file(self, name: str) -> File | None: ...
+
+    @abstractmethod
+    def read_into(self, file: File, offset: int, into: memoryview) -> None:
+        """Fill all of `into`. Many threads call this at once."""
+
+    def check_unchanged(self, file: File) -> None:  # noqa: B027
+        """Raise if the file is no longer as listed. Remote stores check that on each read."""
+
+
+class Sink(ABC):
+    """A file of known size, whose parts are written once each, from any thread, in any order."""
+
+    backlog = 0  # Bytes held in memory until their turn comes.
+
+    @abstractmethod
+    def write(self, offset: int, data: bytes | memoryview) -> None: ...
+
+    @abstractmethod
+    def finish(self) -> None: ...
+
+    @abstractmethod
+    def abandon(self) -> None: ...
+
+
+class WritableStore(Store):
+    """A folder to write. With `sync`, what it reports as done has reached the disk."""
+
+    sync = True
+
+    @abstractmethod
+    def create(self, name: str, size: int, streams: int = 1) -> Sink:
+        """Start a file, replacing any of that name. `streams` sinks will be open at once."""
+
+    @abstractmethod
+    def rename(self, old: str, new: str) -> None: ...
+
+    @abstractmethod
+    def delete(self, name: str) -> None:
+        """Remove a file if it is there."""
+
+    @abstractmethod
+    def contents(self, folder: str = "") -> set[str]:
+        """The names of everything but folders, in and below `folder`. Links are not followed."""
+
+    def occupied(self, name: str) -> bool:
+        """Whether anything at all has this name."""
+        return self.file(name) is not None
+
+    def write(self, name: str, data: bytes) -> None:
+        sink = self.create(name, len(data))
+        try:
+            sink.write(0, data)
+            sink.finish()
+        except BaseException:
+            sink.abandon()
+            raise
+
+    def settle(self) -> None:
+        """Make the renames and deletions so far durable."""
+
+    def require_space(self, size: int) -> None:
+        """Raise unless so many more bytes fit."""
+
+    @contextmanager
+    def claim(self, folder: str) -> Iterator[None]:
+        """Keep other runs out of a work folder, which exists only while it holds files."""
+        yield
+
+
+def require_inside(name: str, where: str) -> str:
+    """`name`, if it is a relative path that stays inside its folder."""
+    path = PurePosixPath(name)
+    if path.is_absolute() or ".." in path.parts or not path.parts or "\0" in name:
+        raise InputError(f"{where} names {name!r}, which is outside its folder; correct the file")
+    return str(path)

@@ -1,0 +1,258 @@
+"""Folders on this machine."""
+
+import ctypes
+import errno
+import fcntl
+import os
+import stat
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from fp8conv.errors import Fp8convError, InputError, MachineError
+from fp8conv.storage.base import WORK_SUFFIX, File, Sink, WritableStore
+
+_USERS_FAULT = {
+    errno.EACCES,
+    errno.EPERM,
+    errno.EROFS,
+    errno.ENOTDIR,
+    errno.EISDIR,
+    errno.EEXIST,
+    errno.ELOOP,
+    errno.ENAMETOOLONG,
+}
+_FULL = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
+
+# Two Linux calls that Python lacks. Both only add speed.
+_libc = ctypes.CDLL(None)
+_start_writeback = getattr(_libc, "sync_file_range", lambda *_: 0)
+_reserve = getattr(_libc, "fallocate", lambda *_: 0)
+_SYNC_FILE_RANGE_WRITE = 2
+
+
+def _failure(action: str, path: object, error: OSError) -> Fp8convError:
+    cause = f"cannot {action} {path}: {error.strerror}"
+    if error.errno in _USERS_FAULT:
+        return InputError(f"{cause}; check the path and its permissions")
+    remedy = "make room" if error.errno in _FULL else "check the disk"
+    return MachineError(f"{cause}; {remedy}, then run the same command again")
+
+
+@contextmanager
+def _reporting(action: str, path: object) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise _failure(action, path, error) from error
+
+
+def _version(status: os.stat_result) -> str:
+    return f"{status.st_ino}:{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
+
+
+class _Opened:
+    """The file that a thread read last. One each, so that no number of shards is too many."""
+
+    fd = -1
+
+    def __init__(self, file: File, path: str) -> None:
+        self.file, self.fd = file, os.open(path, os.O_RDONLY)
+
+    def __del__(self) -> None:
+        if self.fd >= 0:
+            os.close(self.fd)
+
+
+_per_thread = threading.local()
+
+
+class LocalStore(WritableStore):
+    def __init__(self, path: str | os.PathLike[str], sync: bool = True) -> None:
+        self.root = os.path.abspath(path)  # Absolute, so that Ray's workers find it.
+        self.sync = sync
+        self._shown = os.path.normpath(path)
+        self._unsettled: set[Path] = set()
+
+    def describe(self, name: str = "") -> str:
+        return os.path.normpath(os.path.join(self._shown, name))
+
+    def _walk(self, folder: str, follow_links: bool) -> Iterator[str]:
+        def visit(prefix: str, above: tuple[str, ...]) -> Iterator[str]:
+            real = os.path.realpath(f"{self.root}/{prefix}")
+            if real in above:
+                return
+            with _reporting("list", self.describe(prefix)), suppress(FileNotFoundError):
+                for entry in sorted(os.scandir(real), key=lambda entry: entry.name):
+                    if not entry.is_dir(follow_symlinks=follow_links):
+                        yield prefix + entry.name
+                    elif entry.name != "lost+found" and not (follow_links and entry.name == ".git"):
+                        yield from visit(f"{prefix}{entry.name}/", (*above, real))
+
+        return visit(f"{folder}/" if folder else "", ())
+
+    def files(self) -> dict[str, File]:
+        found = {}
+        for name in self._walk("", follow_links=True):
+            if file := self.file(name):
+                found[name] = file
+            elif not os.path.exists(f"{self.root}/{name}") and not name.startswith("."):
+                raise InputError(f"{self.describe(name)} is a broken link; download it again")
+        return found
+
+    def contents(self, folder: str = "") -> set[str]:
+        return set(self._walk(folder, follow_links=False))
+
+    def occupied(self, name: str) -> bool:
+        return os.path.lexists(f"{self.root}/{name}")
+
+    def top_names(self) -> list[str]:
+        with _reporting("list", self.describe()):
+            return sorted(os.listdir(self.root))
+
+    def file(self, name: str) -> File | None:
+        with _reporting("read", self.describe(name)), suppress(FileNotFoundError):
+            status = os.stat(f"{self.root}/{name}")
+            if stat.S_ISREG(status.st_mode):
+                return File(self, name, status.st_size, _version(status))
+        return None
+
+    def read_into(self, file: File, offset: int, into: memoryview) -> None:
+        try:
+            opened = getattr(_per_thread, "opened", None)
+            if opened is None or opened.file is not file:
+                opened = _per_thread.opened = _Opened(file, f"{self.root}/{file.name}")
+            while into:
+                count = os.preadv(opened.fd, [into], offset)
+                if not count:
+                    raise file.changed()
+                into, offset = into[count:], offset + count
+        except FileNotFoundError:
+            raise file.changed() from None
+        except OSError as error:
+            raise _failure("read", file, error) from error
+
+    def check_unchanged(self, file: File) -> None:
+        now = self.file(file.name)
+        if now is None or now.version != file.version:
+            raise file.changed()
+
+    def _touch(self, name: str) -> Path:
+        """The path of a file that is about to come or go, with its folders made."""
+        path = Path(self.root, name)
+        for folder in path.parents:
+            self._unsettled.add(folder)
+            if folder.exists():
+                break
+        path.parent.mkdir(parents=True, exist_ok=True)
+        return path
+
+    def _prune(self, name: str) -> None:
+        """Remove the folders that `name` has left empty, but for the top one of a claim."""
+        with suppress(OSError):
+            for folder in Path(name).parents[:-1]:
+                if not folder.name.endswith(WORK_SUFFIX):
+                    os.rmdir(Path(self.root, folder))
+
+    def create(self, name: str, size: int, streams: int = 1) -> Sink:
+        with _reporting("write", self.describe(name)):
+            path = self._touch(name)
+            path.unlink(missing_ok=True)  # Never write through a link.
+            fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+        _reserve(fd, 0, ctypes.c_int64(0), ctypes.c_int64(size))
+        return _LocalSink(fd, self.describe(name), self.sync)
+
+    def rename(self, old: str, new: str) -> None:
+        with _reporting("write", self.describe(new)):
+            os.rename(self._touch(old), self._touch(new))
+        self._prune(old)
+
+    def delete(self, name: str) -> None:
+        with _reporting("remove", self.describe(name)):
+            Path(self.root, name).unlink(missing_ok=True)
+        self._prune(name)
+
+    def settle(self) -> None:
+        while self.sync and self._unsettled:
+            folder = self._unsettled.pop()
+            with _reporting("sync", folder), suppress(FileNotFoundError, PermissionError):
+                fd = os.open(folder, os.O_RDONLY)
+                try:
+                    os.fsync(fd)
+                except OSError as error:
+                    if error.errno not in (
+                        errno.EINVAL,
+                        errno.ENOTSUP,
+                    ):  # Some cannot sync folders.
+                        raise
+                finally:
+                    os.close(fd)
+
+    def require_space(self, size: int) -> None:
+        with _reporting("write", self.describe()):
+            disk = os.statvfs(self.root)
+        free = disk.f_bavail * disk.f_frsize
+        if disk.f_blocks and free < size:
+            raise MachineError(
+                f"not enough space: the output needs {size / 1e6:,.0f} MB and {self.describe()} "
+                f"has {free / 1e6:,.0f} MB free; make room or choose another disk"
+            )
+
+    @contextmanager
+    def claim(self, folder: str) -> Iterator[None]:
+        # The kernel drops the lock with the process, so a killed run leaves none.
+        path = Path(self.root, folder)
+        busy = InputError(f"another fp8conv is writing to {self.describe()}; wait for it to end")
+        with _reporting("write to", self.describe()):
+            made = [path, *(parent for parent in path.parents if not parent.exists())]
+            self._touch(f"{folder}/any")
+            fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+        try:
+            try:
+                fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                if not os.path.samestat(os.fstat(fd), os.stat(path)):
+                    raise busy
+            except (BlockingIOError, FileNotFoundError):
+                raise busy from None
+            except OSError:
+                pass  # A file system without locks.
+            try:
+                yield
+            finally:
+                with suppress(OSError):
+                    for empty in made:
+                        empty.rmdir()
+        finally:
+            os.close(fd)
+
+
+class _LocalSink(Sink):
+    def __init__(self, fd: int, name: str, sync: bool) -> None:
+        self._fd, self._name, self._sync = fd, name, sync
+
+    def write(self, offset: int, data: bytes | memoryview) -> None:
+        done = 0
+        try:
+            while done < len(data):
+                count = os.pwrite(self._fd, data[done:], offset + done)
+                if not count:
+                    raise OSError(errno.EIO, "nothing was written")
+                done += count
+        except OSError as error:
+            raise _failure("write", self._name, error) from error
+        if self._sync and done >= 1 << 18:  # Keep the disk busy now, so that fsync has little left.
+            span = ctypes.c_int64(offset), ctypes.c_int64(done)
+            _start_writeback(self._fd, *span, _SYNC_FILE_RANGE_WRITE)
+
+    def finish(self) -> None:
+        with _reporting("write", self._name):
+            if self._sync:
+                os.fsync(self._fd)
+            fd, self._fd = self._fd, -1
+            os.close(fd)
+
+    def abandon(self) -> None:
+        fd, self._fd = self._fd, -1
+        with suppress(OSError):
+            os.close(fd)

@@ -1,0 +1,11 @@
+"""Checkpoint dialects. Each module knows how one is written, read back, and what its loaders take."""
+
+from fp8conv.targets.base import Target
+from fp8conv.targets.comfyui import ComfyUi
+from fp8conv.targets.compressed_tensors import CompressedTensors
+from fp8conv.targets.deepseek import DeepSeek
+from fp8conv.targets.raw import Raw
+
+TARGETS: dict[str, Target] = {
+    target.name: target for target in (CompressedTensors(), DeepSeek(), ComfyUi(), Raw())
+}

@@ -1,0 +1,32 @@
+"""The other tools, each as a whole process: peers.py quantize|dequantize SRC DST [SCHEME DEVICE].
+
+They run with their default settings, and with the ignore list that they need to be right.
+"""
+
+import sys
+
+IGNORE = ["lm_head", "re:.*embed_tokens", "re:.*mlp.gate$"]
+
+
+def quantize(source: str, destination: str, scheme: str, device: str) -> None:
+    from compressed_tensors.quantization import preset_name_to_scheme
+    from llmcompressor import model_free_ptq
+
+    chosen = preset_name_to_scheme("FP8_DYNAMIC" if scheme == "FP8_TENSOR" else scheme, ["Linear"])
+    if scheme == "FP8_TENSOR":  # Its preset for this needs calibration.
+        chosen.weights = preset_name_to_scheme("FP8", ["Linear"]).weights
+    model_free_ptq(source, destination, scheme=chosen, ignore=IGNORE, device=device)
+
+
+def dequantize(source: str, destination: str) -> None:
+    from compressed_tensors.entrypoints import convert
+
+    converter = convert.CompressedTensorsDequantizer(source)
+    convert.convert_checkpoint(source, destination, converter=converter)
+
+
+if __name__ == "__main__":
+    if sys.argv[1] == "quantize":
+        quantize(*sys.argv[2:])
+    else:
+        dequantize(*sys.argv[2:])

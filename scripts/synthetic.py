@@ -1,0 +1,154 @@
+"""Writes checkpoints with real models' shapes and random weights: synthetic.py KIND FOLDER."""
+
+import json
+import math
+import sys
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+Shapes = Iterator[tuple[str, tuple[int, ...]]]
+_POOL = (1 << 24) + 1  # Random values, repeated; odd, so that rows never line up.
+
+
+def mlp(prefix: str, hidden: int, width: int) -> Shapes:
+    yield f"{prefix}.down_proj.weight", (hidden, width)
+    yield f"{prefix}.gate_proj.weight", (width, hidden)
+    yield f"{prefix}.up_proj.weight", (width, hidden)
+
+
+def decoder(config: dict[str, Any], stacked: bool = False) -> Shapes:
+    hidden, head = config["hidden_size"], config["head_dim"]
+    q, kv = config["num_attention_heads"] * head, config["num_key_value_heads"] * head
+    experts, width = config.get("num_experts", 0), config["intermediate_size"]
+    yield "model.embed_tokens.weight", (config["vocab_size"], hidden)
+    for i in range(config["num_hidden_layers"]):
+        layer = f"model.layers.{i}"
+        yield f"{layer}.input_layernorm.weight", (hidden,)
+        if not experts:
+            yield from mlp(f"{layer}.mlp", hidden, width)
+        elif stacked:
+            yield f"{layer}.mlp.experts.down_proj", (experts, width, hidden)
+            yield f"{layer}.mlp.experts.gate_up_proj", (experts, hidden, 2 * width)
+        for expert in range(0 if stacked else experts):
+            yield from mlp(f"{layer}.mlp.experts.{expert}", hidden, width)
+        if experts:
+            yield f"{layer}.mlp.gate.weight", (experts, hidden)
+        yield f"{layer}.post_attention_layernorm.weight", (hidden,)
+        for name, shape in {
+            "k": (kv, hidden),
+            "o": (hidden, q),
+            "q": (q, hidden),
+            "v": (kv, hidden),
+        }.items():
+            yield f"{layer}.self_attn.{name}_proj.weight", shape
+    yield "model.norm.weight", (hidden,)
+    yield "lm_head.weight", (config["vocab_size"], hidden)
+
+
+def llama(
+    layers: int = 32, hidden: int = 4096, width: int = 14336, vocab: int = 128256
+) -> dict[str, Any]:
+    """By default, Llama-3-8B."""
+    return {
+        "architectures": ["LlamaForCausalLM"],
+        "model_type": "llama",
+        "dtype": "bfloat16",
+        "hidden_size": hidden,
+        "intermediate_size": width,
+        "num_hidden_layers": layers,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "head_dim": hidden // 32,
+        "vocab_size": vocab,
+        "tie_word_embeddings": False,
+    }
+
+
+def moe(
+    layers: int = 12,
+    experts: int = 128,
+    hidden: int = 2048,
+    width: int = 768,
+    vocab: int = 151936,
+    model_type: str = "qwen3_moe",
+) -> dict[str, Any]:
+    """By default, twelve layers of Qwen3-30B-A3B."""
+    own = {
+        "architectures": ["Qwen3MoeForCausalLM"],
+        "model_type": model_type,
+        "num_experts": experts,
+    }
+    return llama(layers, hidden, width, vocab) | own | {"moe_intermediate_size": width}
+
+
+def write(
+    folder: Path, config: dict[str, Any], shapes: Shapes, shards: int, sparse: bool = False
+) -> None:
+    """`sparse` files hold zeros and take no space."""
+    tensors = list(shapes)
+    total, parts, done = (
+        sum(math.prod(shape) for _, shape in tensors),
+        [[] for _ in range(shards)],
+        0,
+    )
+    for name, shape in tensors:
+        parts[done * shards // total].append((name, shape))
+        done += math.prod(shape)
+    parts = [part for part in parts if part]
+    names = [f"model-{i + 1:05}-of-{len(parts):05}.safetensors" for i in range(len(parts))]
+    floats = np.random.default_rng(0).standard_normal(1 if sparse else _POOL, np.float32) * 0.02
+    pool = (floats.view(np.uint32) >> 16).astype(np.uint16).tobytes()
+
+    def write_shard(name: str, part: list[tuple[str, tuple[int, ...]]]) -> None:
+        header, size = {}, 0
+        for tensor, shape in part:
+            end = size + 2 * math.prod(shape)
+            header[tensor], size = (
+                {"dtype": "BF16", "shape": shape, "data_offsets": [size, end]},
+                end,
+            )
+        text = json.dumps({"__metadata__": {"format": "pt"}, **header}).encode()
+        text += b" " * (-len(text) % 8)
+        with (folder / name).open("wb") as file:
+            file.write(len(text).to_bytes(8, "little") + text)
+            for start in range(0, 0 if sparse else size, len(pool)):
+                file.write(memoryview(pool)[: size - start])
+            file.truncate(8 + len(text) + size)
+
+    folder.mkdir(parents=True)
+    with ThreadPoolExecutor(8) as threads:
+        list(threads.map(write_shard, names, parts))
+    files = {tensor: name for name, part in zip(names, parts, strict=True) for tensor, _ in part}
+    index = {"metadata": {"total_size": 2 * total}, "weight_map": files}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+# For each kind: its config, the number of shards, and whether experts are stacked.
+KINDS = {
+    "llama-16gb": (llama(), 4, False),
+    "llama-4gb": (llama(layers=8, vocab=32000), 2, False),
+    "llama-1gb": (llama(layers=2, vocab=8000), 2, False),
+    "moe-16gb": (moe(), 4, False),
+    "stacked-16gb": (moe(model_type="qwen3_vl_moe"), 4, True),
+    "stacked-4gb": (moe(layers=3, vocab=32000, model_type="qwen3_vl_moe"), 2, True),
+    "small-tensors": (moe(layers=52, hidden=256, width=128, vocab=1024), 4, False),
+    "headers-160k": (moe(layers=208, experts=256, hidden=2048, width=1024), 160, False),
+}
+
+
+def make(kind: str, folder: Path) -> Path:
+    config, shards, stacked = KINDS[kind]
+    if not folder.exists():
+        write(folder, config, decoder(config, stacked), shards, sparse=kind.startswith("headers"))
+    return folder
+
+
+if __name__ == "__main__":
+    if len(sys.argv) != 3 or sys.argv[1] not in KINDS:
+        sys.exit(f"usage: synthetic.py {'|'.join(KINDS)} FOLDER")
+    make(sys.argv[1], Path(sys.argv[2]))
