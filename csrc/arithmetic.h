@@ -231,22 +231,28 @@ INLINE void store_scale(const Task& task, uint32_t row, uint32_t col, float scal
     static_cast<float*>(task.scales)[at] = scale;
 }
 
-INLINE float load_scale(const Task& task, uint32_t row, uint32_t col, uint32_t& flags) {
+// A scale's bits, as stored.
+INLINE uint32_t fetch_scale(const Task& task, uint32_t row, uint32_t col) {
   const int64_t at = scale_index(task, row, col);
   const ScaleType type = task.format.scale;
-  float scale;
-  if (type == ScaleType::e8m0) {
-    const uint32_t byte = static_cast<const uint8_t*>(task.scales)[at];
-    scale = from_bits(byte == 255 ? kQuietNan : greater(byte * kOne, kOne / 2));
-  } else if (type == ScaleType::bf16) {
-    scale = Wide<Dtype::bf16>::widen(static_cast<const uint16_t*>(task.scales)[at]);
-  } else if (type == ScaleType::f16) {
-    scale = Wide<Dtype::f16>::widen(static_cast<const uint16_t*>(task.scales)[at]);
-  } else {
-    scale = static_cast<const float*>(task.scales)[at];
-  }
-  if (to_bits(scale) - 1 >= kInfinity - 1) flags |= kBadScale;  // Zero, negative, infinite or NaN.
-  return scale;
+  if (type == ScaleType::e8m0) return static_cast<const uint8_t*>(task.scales)[at];
+  if (type == ScaleType::bf16 || type == ScaleType::f16) return static_cast<const uint16_t*>(task.scales)[at];
+  return static_cast<const uint32_t*>(task.scales)[at];
+}
+
+INLINE float widen_scale(uint32_t bits, const Format& format, uint32_t& flags) {
+  if (format.scale == ScaleType::e8m0)
+    bits = bits == 255 ? kQuietNan : greater(bits * kOne, kOne / 2);
+  else if (format.scale == ScaleType::bf16)
+    bits = to_bits(Wide<Dtype::bf16>::widen(uint16_t(bits)));
+  else if (format.scale == ScaleType::f16)
+    bits = to_bits(Wide<Dtype::f16>::widen(uint16_t(bits)));
+  if (bits - 1 >= kInfinity - 1) flags |= kBadScale;  // Zero, negative, infinite or NaN.
+  return from_bits(bits);
+}
+
+INLINE float load_scale(const Task& task, uint32_t row, uint32_t col, uint32_t& flags) {
+  return widen_scale(fetch_scale(task, row, col), task.format, flags);
 }
 
 // ---- Checks ----

@@ -56,8 +56,11 @@ void start(int device);
 uintptr_t create_stream(int device);
 void destroy_stream(uintptr_t stream);
 void synchronize(uintptr_t stream);
-uintptr_t allocate(int device, int64_t bytes, bool pinned_host);
-void release(uintptr_t memory, bool pinned_host);
+// On the device of the stream that this thread created.
+uintptr_t allocate(int64_t bytes);
+void release(uintptr_t memory);
+void pin(uintptr_t host, int64_t bytes);
+void unpin(uintptr_t host);
 void copy(uintptr_t to, uintptr_t from, int64_t bytes, uintptr_t stream);
 
 }  // namespace cuda

@@ -131,6 +131,7 @@ void bind_backend(nb::module_& m) {
 
 NB_MODULE(_native, m) {
   const auto unlocked = nb::call_guard<nb::gil_scoped_release>();
+  nb::set_leak_warnings(false);  // Workers that were interrupted may still hold objects at exit.
   bind_task(m);
   bind_backend(m);
 
@@ -157,5 +158,7 @@ NB_MODULE(_native, m) {
   m.def("cuda_synchronize", cuda::synchronize, unlocked);
   m.def("cuda_allocate", cuda::allocate, unlocked);
   m.def("cuda_release", cuda::release, unlocked);
+  m.def("cuda_pin", cuda::pin, unlocked);
+  m.def("cuda_unpin", cuda::unpin, unlocked);
   m.def("cuda_copy", cuda::copy);
 }

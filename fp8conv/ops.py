@@ -9,6 +9,7 @@ import dataclasses
 import math
 from collections.abc import Iterator
 from functools import cache
+from itertools import repeat
 from typing import NamedTuple
 
 import torch
@@ -39,17 +40,18 @@ _DTYPES = {torch.bfloat16: "BF16", torch.float16: "F16", torch.float32: "F32"}
 class Status:
     """What the kernels reported, still on their device."""
 
-    def __init__(self, memory: Tensor) -> None:
-        self.memory = memory
+    def __init__(self, block: Tensor, index: int) -> None:
+        self._block, self._index = block, index
+        self.address = block.data_ptr() + index * kernels.REPORT_BYTES
 
     @property
     def flags(self) -> Tensor:
         """An int32 scalar that is 0 if all was well."""
-        return self.memory.view(torch.int32)[kernels.FLAGS_OFFSET // 4]
+        return self._block[self._index].view(torch.int32)[kernels.FLAGS_OFFSET // 4]
 
     def read(self) -> Report:
         """Wait, and return the flags and, after `measure=True`, the error figures."""
-        return Report.unpack(self.memory.cpu().numpy().tobytes())
+        return Report.unpack(self._block[self._index].cpu().numpy().tobytes())
 
     def check(self) -> None:
         """Wait, and raise `InputError` if a flag was raised."""
@@ -128,13 +130,17 @@ def _resolve(scheme: Scheme | str) -> Scheme:
     return scheme
 
 
+_STATUSES_AT_ONCE = 1024
+_unused_statuses: dict[tuple[torch.device, int | None], Iterator[Status]] = {}
+
+
 class _Place:
     """The device and stream that a call runs on."""
 
     def __init__(self, device: torch.device) -> None:
-        self.device = device
+        self.device, self.stream = device, None
         if device.type == "cuda":
-            stream = torch.cuda.current_stream(device).cuda_stream
+            stream = self.stream = torch.cuda.current_stream(device).cuda_stream
             self.backend = _native.cuda_backend(device.index, stream)
         elif device.type == "cpu":
             self.backend = _native.cpu_backend(torch.get_num_threads())
@@ -145,9 +151,17 @@ class _Place:
         return torch.empty(shape, dtype=dtype, device=self.device)
 
     def status(self) -> Status:
-        status = Status(self.empty((kernels.REPORT_BYTES,), torch.uint8))
-        self.backend.zero(status.memory.data_ptr(), kernels.REPORT_BYTES)
-        return status
+        """Statuses are zeroed many at a time, as one more launch per call would cost several
+        percent. A graph must zero its own, each time that it is replayed."""
+        capturing = self.stream is not None and torch.cuda.is_current_stream_capturing()
+        key = self.device, self.stream
+        if not capturing and (status := next(_unused_statuses.get(key, iter(())), None)):
+            return status
+        count = 1 if capturing else _STATUSES_AT_ONCE
+        block = self.empty((count, kernels.REPORT_BYTES), torch.uint8).zero_()
+        if not capturing:
+            _unused_statuses[key] = map(Status, repeat(block), range(1, count))
+        return Status(block, 0)
 
     def scratch(self, size: int) -> int:
         self._scratch = self.empty((size,), torch.uint8)
@@ -187,7 +201,7 @@ class _Stack:
                 rows, count = rows * count, 1
             else:
                 scheme = self.scheme
-        codec, dtype, report = codec_for(scheme), _DTYPES[values.dtype], status.memory.data_ptr()
+        codec, dtype, report = codec_for(scheme), _DTYPES[values.dtype], status.address
         for i in range(count):
             at = [
                 0 if t is None else t.data_ptr() + i * (t.nbytes // count)

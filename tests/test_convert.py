@@ -431,7 +431,7 @@ def test_a_gpu_out_of_memory_ends_with_the_cause(tmp_path, monkeypatch):
     monkeypatch.setattr(
         fp8conv._native,
         "cuda_allocate",
-        lambda gpu, size, pinned: allocate(gpu, size if pinned else 1 << 42, pinned),
+        lambda size: allocate(1 << 42),
     )
     with pytest.raises(fp8conv.MachineError, match="the GPU failed: out of memory"):
         fp8conv.quantize(save(tmp_path / "in"), tmp_path / "out", device="cuda")

@@ -42,7 +42,7 @@ class Gpu final : public Backend {
   bool queues() const override { return true; }
 
   bool one_pass(const Task& task) const override {
-    return fits_lanes(task) || (task.group_cols >= 16 && fits_team(task));
+    return fits_lanes(task) || fits_team(task);
   }
 
   void zero(void* memory, int64_t bytes) override {
@@ -141,18 +141,19 @@ void destroy_stream(uintptr_t stream) { check(cudaStreamDestroy(as_stream(stream
 
 void synchronize(uintptr_t stream) { check(cudaStreamSynchronize(as_stream(stream))); }
 
-uintptr_t allocate(int device, int64_t bytes, bool pinned_host) {
-  const Using scope(device);
+uintptr_t allocate(int64_t bytes) {
   void* memory;
-  check(pinned_host ? cudaHostAlloc(&memory, bytes, cudaHostAllocPortable)
-                    : cudaMalloc(&memory, bytes));
+  check(cudaMalloc(&memory, bytes));
   return reinterpret_cast<uintptr_t>(memory);
 }
 
-void release(uintptr_t memory, bool pinned_host) {
-  void* pointer = reinterpret_cast<void*>(memory);
-  check(pinned_host ? cudaFreeHost(pointer) : cudaFree(pointer));
+void release(uintptr_t memory) { check(cudaFree(reinterpret_cast<void*>(memory))); }
+
+void pin(uintptr_t host, int64_t bytes) {
+  check(cudaHostRegister(reinterpret_cast<void*>(host), bytes, cudaHostRegisterPortable));
 }
+
+void unpin(uintptr_t host) { check(cudaHostUnregister(reinterpret_cast<void*>(host))); }
 
 void copy(uintptr_t to, uintptr_t from, int64_t bytes, uintptr_t stream) {
   check(cudaMemcpyAsync(reinterpret_cast<void*>(to), reinterpret_cast<void*>(from), bytes,

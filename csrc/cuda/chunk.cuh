@@ -28,11 +28,12 @@ DEVICE T* offset(T* matrix, int row, int64_t pitch, int col) {
 }
 
 // N items of type T, moved 16 bytes at a time wherever the address and the matrix's edge allow.
-// Only items [begin, end) exist; the others read as zero.
+// Only the first `count` exist; the others read as zero.
 template <class T, int N>
 struct Packed {
   static constexpr int kWords = N * sizeof(T) / 4, kPerWord = 4 / sizeof(T);
-  static constexpr int kAlignment = kWords >= 4 ? 16 : 8;
+  static constexpr int kVector = kWords >= 4 ? 4 : 2, kAlignment = 4 * kVector;
+  using Vector = std::conditional_t<kVector == 4, uint4, uint2>;
   uint32_t words[kWords];
 
   DEVICE T get(int i) const { return T(words[i / kPerWord] >> (i % kPerWord * 8 * sizeof(T))); }
@@ -48,45 +49,80 @@ struct Packed {
       words[w] = __funnelshift_rc(words[w], w + 1 < kWords ? words[w + 1] : item, 8 * sizeof(T));
   }
 
-  static DEVICE bool whole(const T* at, int begin, int end) {
-    return begin <= 0 && end >= N && reinterpret_cast<uintptr_t>(at) % kAlignment == 0;
+  static DEVICE int misalignment(const T* at) { return reinterpret_cast<uintptr_t>(at) % kAlignment; }
+  static DEVICE bool whole(const T* at, int count) { return count >= N && !misalignment(at); }
+
+  // `inner` says that the memory just before and after the chunk may be read.
+  DEVICE void load(const T* at, int count, bool inner) {
+    if (whole(at, count)) return load_aligned<kWords>(at, words);
+    if (count >= N && inner) {
+      uint32_t window[kWords + kVector];
+      load_aligned<kWords + kVector>(reinterpret_cast<const char*>(at) - misalignment(at), window);
+      return extract(window, misalignment(at));
+    }
+#pragma unroll
+    for (int i = 0; i < N; ++i) put(i, i < count ? __ldg(at + i) : T(0));
   }
 
-  DEVICE void load(const T* at, int begin, int end) {
-    if (!whole(at, begin, end)) {
+  // At an odd address, lanes whose chunks adjoin trade bytes and so store whole vectors after all.
+  DEVICE void store(T* at, int count) const {
+    if (whole(at, count)) return store_aligned(at);
+    int first = 0;
+    if constexpr (kWords == kVector) {
+      const unsigned lanes = __activemask(), lane = threadIdx.x % 32;
+      const uintptr_t own = count >= N ? reinterpret_cast<uintptr_t>(at) : 0;
+      const bool follows = (__shfl_up_sync(lanes, own, 1) + kAlignment == own) & (lanes << 1 >> lane & 1);
+      const unsigned followers = __ballot_sync(lanes, follows);
+      uint32_t window[2 * kWords];
 #pragma unroll
-      for (int i = 0; i < N; ++i) put(i, i >= begin && i < end ? __ldg(at + i) : T(0));
-    } else if constexpr (kWords == 2) {
-      const uint2 v = __ldg(reinterpret_cast<const uint2*>(at));
-      words[0] = v.x, words[1] = v.y;
-    } else {
-#pragma unroll
-      for (int i = 0; i < kWords; i += 4) {
-        const uint4 v = __ldg(reinterpret_cast<const uint4*>(at) + i / 4);
-        words[i] = v.x, words[i + 1] = v.y, words[i + 2] = v.z, words[i + 3] = v.w;
+      for (int w = 0; w < kWords; ++w)
+        window[w] = __shfl_up_sync(lanes, words[w], 1), window[kWords + w] = words[w];
+      const int head = kAlignment - misalignment(at);  // Bytes before the next aligned address.
+      if (follows) {
+        Packed joined;
+        joined.extract(window, head);
+        joined.store_aligned(reinterpret_cast<char*>(at) + head - kAlignment);
+        first = head / sizeof(T);
       }
+      if (followers >> lane & 2) count = head / sizeof(T);
     }
-  }
-
-  // For a chunk that is `whole`.
-  DEVICE void store(T* at) const {
-    if constexpr (kWords == 2) {
-      __stwb(reinterpret_cast<uint2*>(at), make_uint2(words[0], words[1]));
-    } else {
-#pragma unroll
-      for (int i = 0; i < kWords; i += 4)
-        __stwb(reinterpret_cast<uint4*>(at) + i / 4,
-               make_uint4(words[i], words[i + 1], words[i + 2], words[i + 3]));
-    }
-  }
-
-  DEVICE void store(T* at, int begin, int end) const {
-    if (whole(at, begin, end)) return store(at);
+    const unsigned wanted = (1u << max(0, min(count, N))) - 1 >> first << first;
 #pragma unroll
     for (int i = 0; i < N; ++i)
-      if (i >= begin && i < end) at[i] = get(i);
+      if (wanted >> i & 1) at[i] = get(i);
+  }
+
+ private:
+  template <int kCount>
+  static DEVICE void load_aligned(const void* at, uint32_t (&to)[kCount]) {
+#pragma unroll
+    for (int i = 0; i < kCount / kVector; ++i) {
+      const Vector vector = __ldg(static_cast<const Vector*>(at) + i);
+      memcpy(to + i * kVector, &vector, sizeof vector);
+    }
+  }
+
+  DEVICE void store_aligned(void* at) const {
+#pragma unroll
+    for (int i = 0; i < kWords / kVector; ++i) {
+      Vector vector;
+      memcpy(&vector, words + i * kVector, sizeof vector);
+      __stwb(static_cast<Vector*>(at) + i, vector);
+    }
+  }
+
+  // Takes the words that start `skip` bytes, less than a vector, into the window.
+  DEVICE void extract(uint32_t (&window)[kWords + kVector], int skip) {
+#pragma unroll
+    for (int step = kVector / 2; step; step /= 2)
+#pragma unroll
+      for (int w = 0; w < kWords + step; ++w) window[w] = skip & 4 * step ? window[w + step] : window[w];
+#pragma unroll
+    for (int w = 0; w < kWords; ++w) words[w] = __funnelshift_r(window[w], window[w + 1], 8 * skip);
   }
 };
+
+DEVICE bool is_inner(const Task& task, int row) { return row > 0 && row + 1 < int(task.rows); }
 
 template <class To, class From>
 DEVICE To reinterpret(From from) {
@@ -107,7 +143,8 @@ struct Values : Packed<typename Wide<D>::Bits, N> {
   }
 
   DEVICE void read(const Task& task, int row, int col) {
-    this->load(address(task, row, col), 0, row < int(task.rows) ? int(task.cols) - col : 0);
+    const int count = row < int(task.rows) ? int(task.cols) - col : 0;
+    this->load(address(task, row, col), count, is_inner(task, row));
   }
 
   DEVICE float operator[](int i) const {
@@ -137,6 +174,12 @@ struct Values : Packed<typename Wide<D>::Bits, N> {
           __hmax2_nan(__habs2(reinterpret<Pair>(a)), __habs2(reinterpret<Pair>(b))));
   }
 
+  // Each item becomes the larger of its magnitude and the other's.
+  DEVICE void raise(const Values& other) {
+#pragma unroll
+    for (int w = 0; w < this->kWords; ++w) words[w] = larger(words[w], other.words[w]);
+  }
+
   DEVICE int zeros() const {
     int count = 0;
     if constexpr (D == Dtype::f32) {
@@ -154,7 +197,7 @@ struct Values : Packed<typename Wide<D>::Bits, N> {
 
   // The largest magnitude, as float bits.
   DEVICE uint32_t amax() const {
-    Values<D, 4> most{};
+    Values most{};
 #pragma unroll
     for (int i = 0; i < this->kWords; ++i) most.words[0] = larger(most.words[0], words[i]);
     return max(magnitude(most[0]), magnitude(most[1]));

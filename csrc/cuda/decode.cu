@@ -22,12 +22,13 @@ __global__ void __launch_bounds__(kThreads, 4)
       row[c] = row[c] * kChunks + c;
     }
     count[c] = row[c] < int(task.rows) ? min(8, int(task.cols) - col[c]) : 0;
-    codes[c].load(offset(task.codes, row[c], task.pitch, col[c]), 0, count[c]);
+    codes[c].load(offset(task.codes, row[c], task.pitch, col[c]), count[c], is_inner(task, row[c]));
   }
-  float scale[8];  // By chunk if uniform, else by item.
+  uint32_t stored[kChunks];  // All are asked for before any is used, so that the waits overlap.
 #pragma unroll
   for (int c = 0; kUniform && c < kChunks; ++c)
-    scale[c] = count[c] ? chunks.scale(task, row[c], col[c], tally.flags) : 1;
+    if (count[c]) stored[c] = fetch_scale(task, chunks.group_rows.quotient(row[c]), chunks.group_cols.quotient(col[c]));
+  float scale[8];
 #pragma unroll
   for (int c = 0; c < kChunks; ++c) {
     if (!count[c]) break;
@@ -37,17 +38,18 @@ __global__ void __launch_bounds__(kThreads, 4)
       for (int i = 0; i < 8; ++i)
         scale[i] = chunks.scale(task, row[c], col[c] + min(i, count[c] - 1), tally.flags);
     }
+    if (kUniform) scale[0] = widen_scale(stored[c], task.format, tally.flags);
     float y[8];
 #pragma unroll
     for (int w = 0; w < 2; ++w) {
       float code[4];
       codes[c].decode(w, task.format, code);
 #pragma unroll
-      for (int i = 0; i < 4; ++i) y[4 * w + i] = code[i] * scale[kUniform ? c : 4 * w + i];
+      for (int i = 0; i < 4; ++i) y[4 * w + i] = code[i] * scale[kUniform ? 0 : 4 * w + i];
     }
     Values<D, 8> values;
     values.assign(y);
-    if (task.values) values.store(values.address(task, row[c], col[c]), 0, count[c]);
+    if (task.values) values.store(values.address(task, row[c], col[c]), count[c]);
     if (values.amax() < kInfinity) continue;
 #pragma unroll 1
     for (int i = 0; i < count[c]; ++i, values.shift_in(0), codes[c].shift_in(0))

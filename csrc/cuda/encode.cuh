@@ -133,17 +133,23 @@ DEVICE Codes<E, N> encode_slowly(Values<D, N> x, F&& scale, const Format& format
   return codes;
 }
 
-// Sixteen values that share a scale. `amax` is their largest magnitude.
-template <Element E, bool kMeasure, Dtype D>
-DEVICE Codes<E, 16> encode_chunk(const Values<D, 16>& x, uint32_t amax, float scale,
-                                 const Format& format, Tally& tally) {
-  if (amax == 0) scale = 1;  // The same codes, and no slow path for a group of zeros.
-  if (!Divisor::takes(scale) || !Divisor::takes_values(amax))
-    return encode_slowly<E, kMeasure>(x, [&](int) { return scale; }, format, tally);
-  const Divisor divisor = Divisor::of(scale);
-  const float most = divisor.divide(from_bits(amax));
-  const bool may_clip = is_clipped(most, format) || is_clipped(-most, format);
-  return encode_quickly<E, kMeasure>(x, [&](int) { return divisor; }, may_clip, format, tally);
-}
+// Encodes values that share a scale, and whose magnitudes reach at most `amax`.
+struct Encoder {
+  Divisor divisor;
+  bool quick, may_clip;
+
+  // Zeros get the same codes from any scale, and 1 keeps them off the slow path.
+  DEVICE Encoder(uint32_t amax, float scale, const Format& format)
+      : divisor(Divisor::of(amax ? scale : 1)), quick(Divisor::takes(divisor.scale) && Divisor::takes_values(amax)) {
+    const float most = divisor.divide(from_bits(amax));
+    may_clip = is_clipped(most, format) || is_clipped(-most, format);
+  }
+
+  template <Element E, bool kMeasure, Dtype D>
+  DEVICE Codes<E, 16> encode(const Values<D, 16>& x, const Format& format, Tally& tally) const {
+    if (!quick) return encode_slowly<E, kMeasure>(x, [&](int) { return divisor.scale; }, format, tally);
+    return encode_quickly<E, kMeasure>(x, [&](int) { return divisor; }, may_clip, format, tally);
+  }
+};
 
 }  // namespace fp8conv::cuda

@@ -31,8 +31,8 @@ DEVICE void encode_among(int lanes, const Values<D, 16>& values, const Task& tas
     scale = chunks.scale(task, row, col, tally.flags);
   }
   if (task.codes)
-    encode_chunk<E, kMeasure>(values, own, scale, task.format, tally)
-        .store(offset(task.codes, row, task.pitch, col), 0, int(task.pitch) - col);
+    Encoder(own, scale, task.format).encode<E, kMeasure>(values, task.format, tally)
+        .store(offset(task.codes, row, task.pitch, col), int(task.pitch) - col);
 }
 
 constexpr int kChunks = 2;  // Per thread, loaded together to keep memory busy.

@@ -93,9 +93,7 @@ __global__ void __launch_bounds__(kThreads, 4)
     const int first = threadIdx.x % 32 * 8;
     Values<D, 8> most{};
     Tiles::walk<D>(task, tile, tile.left + first, [&](const Values<D, 8>& values, int) {
-#pragma unroll
-      for (int w = 0; w < most.kWords; ++w)
-        most.words[w] = most.larger(most.words[w], values.words[w]);
+most.raise(values);
     });
 #pragma unroll
     for (int i = 0; i < 8; ++i) maxima[threadIdx.x / 32][first + i] = magnitude(most[i]);
@@ -149,7 +147,7 @@ __global__ void __launch_bounds__(kThreads, 3) columns_kernel(const Task task, c
                     x, [&](int i) { return divisors[i]; }, true, task.format, tally)
               : encode_slowly<E, kMeasure>(
                     x, [&](int i) { return scales[i][lane]; }, task.format, tally);
-      codes.store(offset(task.codes, row, task.pitch, col), 0, int(task.pitch) - col);
+      codes.store(offset(task.codes, row, task.pitch, col), int(task.pitch) - col);
     });
     __syncthreads();
   }

@@ -28,16 +28,22 @@ class Pages:
 
 
 class _CudaMemory:
-    address = 0
+    """A GPU's memory or, with `pinned`, host memory that the GPU copies from at full speed."""
 
-    def __init__(self, size: int, device: int, pinned_host: bool) -> None:
-        self.size, self._pinned_host = size, pinned_host
-        self.address = _native.cuda_allocate(device, size, pinned_host)
+    def __init__(self, size: int, pinned: bool) -> None:
+        self.size = size
+        if pinned:  # Pinning huge pages is far quicker than allocating pinned memory.
+            pages = Pages(size)
+            self.address = pages.address
+            _native.cuda_pin(pages.address, size)
+            self.release = lambda: _native.cuda_unpin(pages.address)
+        else:
+            self.address = address = _native.cuda_allocate(size)
+            self.release = lambda: _native.cuda_release(address)
 
     def __del__(self) -> None:
-        if self.address:
-            with suppress(_native.CudaError):
-                _native.cuda_release(self.address, self._pinned_host)
+        with suppress(_native.CudaError, AttributeError):
+            self.release()
 
 
 class _Arena:
@@ -111,8 +117,8 @@ class CudaLane(Lane):
     def __init__(self, size: int, device: int) -> None:
         self._stream = _native.cuda_create_stream(device)
         self.backend = _native.cuda_backend(device, self._stream)
-        self._host = _Arena(lambda size: _CudaMemory(size, device, True), size)
-        self._device = _Arena(lambda size: _CudaMemory(size, device, False), size)
+        self._host = _Arena(lambda size: _CudaMemory(size, pinned=True), size)
+        self._device = _Arena(lambda size: _CudaMemory(size, pinned=False), size)
 
     def upload(self, host: int, size: int) -> int:
         address = self.scratch(size)
@@ -137,7 +143,7 @@ class Worker:
     """One thread's lanes. Copies, first passes and transposition always take the CPU's: they cost
     less there than the trip to a GPU would, and need not wait for one to start."""
 
-    def __init__(self, size: int, open_lane: Callable[[int], Lane], stop: threading.Event) -> None:
+    def __init__(self, size: int, open_lane: Callable[[int], Lane | None], stop: threading.Event) -> None:
         self.cpu = Lane(size)
         self.fetched: list[tuple[File, int, memoryview]] = []  # Ranges read ahead.
         self._size, self._open_lane, self._stop = size, open_lane, stop
@@ -147,7 +153,9 @@ class Worker:
     def lane(self) -> Lane:
         if self._lane is None:
             self._lane = self._open_lane(self._size)
-        return self._lane
+            if self._lane:
+                self.cpu = Lane(self._size)  # Gives back the memory of the head start.
+        return self._lane or self.cpu
 
     def read_into(self, file: File, offset: int, into: memoryview) -> None:
         if self._stop.is_set():

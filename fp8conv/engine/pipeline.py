@@ -98,11 +98,11 @@ class Pipeline(Engine):
 
 
 class _ShardRun:
-    """One open shard. `busy` and `band_bytes` belong to the scheduler's lock."""
+    """One open shard. `busy`, `band_bytes` and `left` belong to the scheduler's lock."""
 
     def __init__(self, shard: Shard, size: int, run: "_Run") -> None:
         self.shard, self.size, self._run = shard, size, run
-        self.busy = self.band_bytes = 0
+        self.busy, self.band_bytes, self.left = 0, 0, size
         self.sink: Sink | None = None
         self._header: bytes | None = None
         self._opening = threading.Lock()
@@ -180,6 +180,11 @@ def _run_batch(batch: list[JobRun], worker: Worker) -> None:
     worker.fetched = []
 
 
+def _urgency(run: _ShardRun) -> tuple[int, int]:
+    """Writes to one file take turns, so spread the workers, and let no file be left to the end."""
+    return run.busy, -run.left
+
+
 class _Run:
     def __init__(
         self,
@@ -252,13 +257,13 @@ class _Run:
                 if not ready:
                     self._changed.wait()
                     continue
-                run = min(ready, key=lambda run: run.busy)
-                self._open.remove(run)
+                run = min(ready, key=_urgency)
                 if step := next(run.steps, None):
-                    self._open.append(run)
+                    run.left -= step.size
                     run.busy += 1
                     run.band_bytes = step.band_bytes
                     return run, step
+                self._open.remove(run)
                 if not run.busy:
                     return run, None
             return None
