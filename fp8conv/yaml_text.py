@@ -109,6 +109,8 @@ class _Reader:
                 self.fail(key_node, f"unknown key {key[:60]!r}; did you mean '{hint}'?")
             elif value_node.tag != _NULL:
                 values[key] = self.read(value_node, fields[key].type, key)
+            elif isinstance(fields[key].type, types.BoolType):
+                self.fail(key_node, f"'{key}' has no value; write true or false")
         values = merged | values
         for field in kind.fields:
             if field.required and field.name not in values and not depth:

@@ -18,7 +18,7 @@ LLAMA = synthetic.llama(layers=2, hidden=256, width=384, vocab=320) | {
     "head_dim": 128,
 }
 MOE = LLAMA | {"model_type": "qwen3_moe", "num_experts": 3, "intermediate_size": 128}
-STACKED = MOE | {"model_type": "qwen3_vl_moe"}
+STACKED = MOE | {"model_type": "llama4_text"}
 Q, K, V = (f"model.layers.0.self_attn.{x}_proj.weight" for x in "qkv")
 UP, DOWN = (f"model.layers.1.mlp.{x}_proj.weight" for x in ("up", "down"))
 

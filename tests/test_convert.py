@@ -212,9 +212,10 @@ def test_stacked_experts_become_single_ones(tmp_path, recipe, form, striped, dev
     given_form = {
         n: x.mT.contiguous() if x.dim() == 3 and form == "rows" else x for n, x in stacked.items()
     }
+    config = STACKED | {"model_type": "qwen3_vl_moe"} if form == "rows" else STACKED
     for name, tensors in (("stacked", given_form), ("singles", singles)):
         fp8conv.quantize(
-            save(tmp_path / name, tensors, STACKED), tmp_path / f"{name}8", recipe, device=device
+            save(tmp_path / name, tensors, config), tmp_path / f"{name}8", recipe, device=device
         )
     written, expected = load(tmp_path / "stacked8"), load(tmp_path / "singles8")
     assert written.keys() == expected.keys()
@@ -225,7 +226,7 @@ def test_stacked_experts_become_single_ones(tmp_path, recipe, form, striped, dev
     fp8conv.dequantize(tmp_path / "stacked8", tmp_path / "back", device=device)
     back = load(tmp_path / "back")
     assert back.keys() == stacked.keys()
-    for name, x in stacked.items():
+    for name, x in given_form.items():
         assert (back[name].float() - x).norm() <= 0.03 * x.float().norm(), name
     assert_verifies(tmp_path / "back", tmp_path / "stacked8", device)
 

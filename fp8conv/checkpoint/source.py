@@ -116,7 +116,7 @@ class Checkpoint:
         names = [manifest_name(name)]
         if isinstance(self.store, LocalStore):
             names += [n for n in self.store.top_names() if n == CONFIG or folder.is_companion(n)]
-        elif self.store.describe().startswith("http"):
+        elif not self.store.listable:
             names = []
         return {name: file} | {n: found for n in names if (found := self.store.file(n))}
 
@@ -124,7 +124,11 @@ class Checkpoint:
         """A config.json beside a single file is the file's only if it describes a model."""
         assert self.single_file
         own = {self.single_file, manifest_name(self.single_file)}
-        if self.single_file.startswith("model") and self.store.file(f"model{folder.INDEX_SUFFIX}"):
+        if (
+            self.single_file.startswith("model-")
+            and self.store.listable
+            and self.store.file(f"model{folder.INDEX_SUFFIX}")
+        ):
             raise InputError(f"{self} is one shard of a model; pass its folder")
         standalone = own <= set(self.files)
         if standalone or (self.config is not None and "model_type" not in self.config):

@@ -55,7 +55,7 @@ class Destination:
         return self.store.describe(self.single_file or "")
 
     def has_work(self) -> bool:
-        return bool(self.store.contents(self.work))
+        return self.store.occupied(self.work) or bool(self.store.contents(self.work))
 
     def manifest(self) -> Manifest | None:
         """That of the output which is there now."""
@@ -116,7 +116,7 @@ class Destination:
         return self._load(_key(name), Finished)
 
     def has_finished_files(self) -> bool:
-        return any(
+        return self.started is not None and any(
             name.endswith(".json") and not name.endswith("/started.json")
             for name in self.store.contents(self.work)
         )
@@ -180,13 +180,17 @@ class Destination:
             for move in moves:
                 if move in (moves[0], moves[-1]) or len(done) == 1:
                     store.settle()
-                store.rename(*move)
                 done.append(move)
+                store.rename(*move)
             store.settle()
         except Fp8convError:
             with suppress(Fp8convError):  # If this fails too, the next run completes the moves.
                 for old, new in reversed(done):
-                    store.rename(new, old)
+                    # The move that failed may have happened, or only its copying.
+                    if store.occupied(old):
+                        store.delete(new)
+                    else:
+                        store.rename(new, old)
                 if not resuming:
                     store.delete(f"{self.work}/publishing.json")
             raise

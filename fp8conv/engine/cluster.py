@@ -60,7 +60,8 @@ class Cluster(Engine):
             raise InputError("Ray assigns the GPUs; with --ray, --device is auto, cpu or cuda")
 
     def describe(self) -> str:
-        return f"Ray, {len(self._nodes())} nodes: {', '.join(self._used) or 'idle'}"
+        count = len(self._nodes())
+        return f"Ray, {count} node{'s' * (count != 1)}: {', '.join(self._used) or 'idle'}"
 
     def _nodes(self) -> list[dict[str, Any]]:
         nodes = self._ray.nodes() if self._ray else []
@@ -171,11 +172,10 @@ class Cluster(Engine):
             if self._use_gpus
             else 0
         )
-        task = ray.remote(_run_shard).options(
+        task = ray.remote(max_calls=0)(_run_shard).options(
             num_cpus=cpus,
             num_gpus=gpus,
             max_retries=RETRIES,
-            max_calls=0,
             scheduling_strategy="SPREAD",
         )
         device, sizes = (

@@ -143,7 +143,9 @@ class Worker:
     """One thread's lanes. Copies, first passes and transposition always take the CPU's: they cost
     less there than the trip to a GPU would, and need not wait for one to start."""
 
-    def __init__(self, size: int, open_lane: Callable[[int], Lane | None], stop: threading.Event) -> None:
+    def __init__(
+        self, size: int, open_lane: Callable[[int], Lane | None], stop: threading.Event
+    ) -> None:
         self.cpu = Lane(size)
         self.fetched: list[tuple[File, int, memoryview]] = []  # Ranges read ahead.
         self._size, self._open_lane, self._stop = size, open_lane, stop

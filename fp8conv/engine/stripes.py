@@ -142,7 +142,7 @@ class JobRun:
             return
         for i, matrix in enumerate(job.matrices):
             dtype, step = value_dtype(matrix, first), row_step(matrix[0])
-            if any(product.transposed or product.start % step for product in job.products):
+            if len(matrix) > 1 or any(p.transposed or p.start % step for p in job.products):
                 yield from self._banded_steps(i, dtype)
                 continue
             for product in job.products:

@@ -20,6 +20,7 @@ from fp8conv.models.loading import (
     batches,
     forward,
     load_model,
+    model_dtype,
     read_text,
     running,
     torch_device,
@@ -95,7 +96,9 @@ def calibrate(
     work_folder = f".{name}{WORK_SUFFIX}"
     with store.claim(work_folder):
         with as_folder(checkpoint, contents.quantized) as folder, running(checkpoint):
-            model, _ = load_model(folder, device, experts_implementation="eager")
+            model, _ = load_model(
+                folder, device, model_dtype(checkpoint, device), experts_implementation="eager"
+            )
             work = batches(folder, model, content, MOST_TOKENS)
             with _Maxima(model) as maxima:
                 for inputs, _ in work:

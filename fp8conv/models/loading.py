@@ -25,7 +25,6 @@ except ImportError:
 
 WINDOW = 512
 MOST_CHARACTERS = 4_000_000
-_PART = 64 << 20
 
 
 def read_text(path: str | os.PathLike[str]) -> str:
@@ -73,23 +72,28 @@ def as_folder(checkpoint: Checkpoint, decoded: bool) -> Iterator[str]:
             )
         else:
             for name, file in checkpoint.files.items():
-                path = Path(scratch, require_inside(name, str(checkpoint)))
-                path.parent.mkdir(parents=True, exist_ok=True)
-                with path.open("wb") as copy:
-                    for start in range(0, file.size, _PART):
-                        copy.write(file.read(start, min(_PART, file.size - start)))
+                LocalStore(scratch, sync=False).copy_from(
+                    file, require_inside(name, str(checkpoint))
+                )
         yield scratch
 
 
-def load_model(folder: str, device: str, **options: Any) -> tuple[Any, dict[str, Any]]:
-    """The model in bf16, and transformers' account of the loading. Remote code is never run."""
+def model_dtype(checkpoint: Checkpoint, device: str) -> torch.dtype:
+    """Most CPUs are several times faster in float32, which a small model can afford."""
+    return torch.float32 if device == "cpu" and checkpoint.size < 4e9 else torch.bfloat16
+
+
+def load_model(
+    folder: str, device: str, dtype: torch.dtype, **options: Any
+) -> tuple[Any, dict[str, Any]]:
+    """The model, and transformers' account of the loading. Remote code is never run."""
     transformers.logging.disable_progress_bar()
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     kind = getattr(
         transformers, (config.architectures or [""])[0], transformers.AutoModelForCausalLM
     )
     model, loading = kind.from_pretrained(
-        folder, dtype=torch.bfloat16, device_map=device, output_loading_info=True, **options
+        folder, dtype=dtype, device_map=device, output_loading_info=True, **options
     )
     return model.eval(), loading
 

@@ -16,11 +16,12 @@ from fp8conv.models.loading import (
     first_line,
     forward,
     load_model,
+    model_dtype,
     read_text,
     running,
     torch_device,
 )
-from fp8conv.targets.base import BLOCK
+from fp8conv.targets.base import BLOCK, is_mx
 from fp8conv.targets.reading import Contents, read_contents
 
 MOST_TOKENS = 4096
@@ -56,17 +57,22 @@ def compare_logits(
         read_text(text or Path(__file__).with_name("sample.txt")),
         torch_device(device),
     )
+    dtype = model_dtype(source, device)
     with as_folder(source, read_contents(source).quantized) as folder, running(source):
-        model, sound = load_model(folder, device)
+        model, sound = load_model(folder, device, dtype)
         work = batches(folder, model, content, MOST_TOKENS)
         expected = [forward(model, inputs).logits[0].cpu()[wanted >= 0] for inputs, wanted in work]
         del model
 
     # On a GPU, transformers would fetch a kernel for this dialect.
     decoded = needs_decoding(contents) or (device != "cpu" and contents.dialect.name == "fp8")
+    # compressed-tensors decodes MXFP8 to bf16, whatever the model's dtype.
+    mx = any(w.encoding and is_mx(w.encoding.scheme) for w in contents.weights.values())
     with as_folder(checkpoint, decoded) as folder, running(checkpoint):
         try:
-            model, loading = load_model(folder, device)
+            model, loading = load_model(
+                folder, device, torch.bfloat16 if mx and not decoded else dtype
+            )
             found = [forward(model, inputs).logits[0].cpu()[wanted >= 0] for inputs, wanted in work]
         except torch.OutOfMemoryError:
             raise

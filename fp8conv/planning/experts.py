@@ -68,19 +68,31 @@ def plain_jobs(weights: dict[str, Weight], family: Family, dtype: str, kept: str
     layers: dict[str, dict[tuple[int, str], Weight]] = defaultdict(dict)
     jobs: dict[str, Job | None] = {}
     for weight in weights.values():
-        if "transposed" in family.stacked and (match := _SINGLE.fullmatch(weight.name)):
+        if (
+            "transposed" in family.stacked
+            and len(weight.shape) == 2
+            and (match := _SINGLE.fullmatch(weight.name))
+        ):
             layers[match[1]][int(match[2]), match[3]] = weight
             jobs[match[1] + (DOWN if match[3] == "down" else GATE_UP)] = None
         else:
             jobs[weight.name] = plain_job(weight, dtype, "decoded" if weight.encoding else kept)
     for layer, singles in layers.items():
+        # transformers tells the two forms apart by shape, and takes a square matrix for `rows`.
+        rows, cols = next(iter(singles.values())).shape
+        square = max(rows, cols) in (min(rows, cols), 2 * min(rows, cols))
+        transposed = not (square and "rows" in family.stacked)
         for leaf, kinds in ((GATE_UP, ("gate", "up")), (DOWN, ("down",))):
-            jobs[layer + leaf] = _stack(layer + leaf, singles, kinds, dtype)
+            jobs[layer + leaf] = _stack(layer + leaf, singles, kinds, dtype, transposed)
     return [job for job in jobs.values() if job]
 
 
 def _stack(
-    name: str, singles: dict[tuple[int, str], Weight], kinds: tuple[str, ...], dtype: str
+    name: str,
+    singles: dict[tuple[int, str], Weight],
+    kinds: tuple[str, ...],
+    dtype: str,
+    transposed: bool,
 ) -> Job:
     count = -(-len(singles) // 3)
     parts = [singles.get((expert, kind)) for expert in range(count) for kind in kinds]
@@ -89,8 +101,8 @@ def _stack(
     if len(found) != len(parts) or len(forms) != 1:
         raise InputError(f"cannot stack {name}: its experts are incomplete or stored differently")
     (rows, cols), plain_dtype = forms.pop()
-    shape = count, cols, rows * len(kinds)
+    shape = (count, cols, rows * len(kinds)) if transposed else (count, rows * len(kinds), cols)
     outputs = (Output(name, plain_dtype or dtype, shape),)
-    product = Product(name, shape, "values", outputs, *shape[1:], transposed=True, kept="restacked")
+    product = Product(name, shape, "values", outputs, *shape[1:], 0, transposed, kept="restacked")
     matrices = tuple(tuple(found[i : i + len(kinds)]) for i in range(0, len(found), len(kinds)))
     return Job(matrices, (product,))

@@ -27,6 +27,10 @@ TIED_HEAD = Role("the output head, tied to the embedding")
 EMBEDDING, ROUTER, HEAD = "an embedding", "an expert router", "the output head"
 _INTERLEAVED = Role("stacked experts with gate and up interleaved, which no loader takes quantized")
 _OTHER_STACK = Role("stacked experts in a layout that no loader is known to take quantized")
+_SPLIT = Role(
+    "transformers splits or merges it while loading, and would lose its scales", loadable=True
+)
+USED_DIRECTLY = Role("part of torch's MultiheadAttention, which bypasses the layer", renamed=True)
 _NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
 
 
@@ -46,6 +50,8 @@ class _Table(Struct, forbid_unknown_fields=True):
     split_by_columns: frozenset[str]
     not_split: frozenset[str]
     heads: dict[str, frozenset[str]]
+    split: dict[str, frozenset[str]]
+    renamed: dict[str, list[str]]
     stacked: dict[str, frozenset[str]]
     always_split: frozenset[str]
     quantizes_routers: frozenset[str]
@@ -91,7 +97,10 @@ class Family:
         self.tied = any(part.get("tie_word_embeddings") for part in self._configs)
 
         self.heads = ["lm_head", *(head for head, users in table.heads.items() if users & types)]
+        self.renamed = [name for kind in sorted(types) for name in table.renamed.get(kind, ())]
+        self._split = {name for kind in types for name in table.split.get(kind, ())}
         self.stacked = {form for form, users in table.stacked.items() if users & types}
+        self.encoder_decoder = bool(self._configs[0].get("is_encoder_decoder"))
         self.always_split = bool(table.always_split & types)
         self.quantizes_routers = bool(table.quantizes_routers & types)
         self.hidden_sizes = [part.get("hidden_size") for part in self._configs]
@@ -134,6 +143,8 @@ class Family:
                 return (
                     TIED_HEAD if role.reason == HEAD and self.tied and "lm_head" in tails else role
                 )
+        if tails & self._split:
+            return _SPLIT
         if tails.isdisjoint(_table().linear):
             return UNKNOWN
         return LINEAR if "#" in segments or not self._described else OUTSIDE

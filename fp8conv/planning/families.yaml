@@ -14,7 +14,7 @@ linear: [
   # Feed-forward.
   gate_proj, up_proj, down_proj, gate_up_proj, w1, w2, w3, wi, wi_0, wi_1, Wi, fc1, fc2, dense,
   dense_h_to_4h, dense_4h_to_h, c_fc, c_proj, c_fc_0, c_fc_1, fc_in, fc_out, lin1, lin2, ffn,
-  ffn_output, ff_proj, ff_out, intermediate_dense, output_dense, linear1, linear2,
+  dense1, dense2, ffn_output, ff_proj, ff_out, intermediate_dense, output_dense, linear1, linear2,
   shared_mlp.input_linear, shared_mlp.output_linear,
   # Diffusion transformers: Flux, SD3 and Wan, under their own names and under diffusers'.
   img_attn.proj, txt_attn.proj, img_mlp.#, txt_mlp.#, attn2.proj, ffn.#,
@@ -48,6 +48,14 @@ keep:
       x_proj, in_proj, mixer.out_proj, mamba.out_proj]
   - reason: a diffusion model's modulation
     within: 'img_mod|txt_mod|modulation|adaLN_modulation|norm1|norm1_context|norm_out'
+  - reason: a text encoder or autoencoder beside the denoiser
+    within: 'text_encoders|cond_stage_model|conditioner|first_stage_model|vae'
+  - reason: shared by several layers
+    within: 'shared_transf|shared_transformer'
+  - reason: a layer of integer arithmetic, not a plain linear one
+    loadable: false
+    within: '.*'
+    only: [ibert]
   - reason: a Conv1D, which is stored transposed and which no loader takes quantized
     loadable: false
     names: [c_attn, c_fc, c_proj, q_attn]
@@ -92,6 +100,78 @@ heads:
   lm_head.out_proj: [t5gemma, t5gemma2]
   ctc_head: [granite_speech5_ctc]
   unembedding_projection: [neomme]
+
+# transformers renames or splits some layers as it loads them. `split` layers would lose their scales
+# on the way, and are kept. `renamed` has the new names of kept layers, for the config's ignore list;
+# a final dot takes in all below.
+split:
+  gte: [attention.qkv_proj]
+  hrm_text: [mlp.gate_up_proj]
+  jina_embeddings_v3: [mixer.Wqkv]
+  minimax_m3_vl: [shared_experts.gate_proj, shared_experts.up_proj]
+  molmo2_text: [mlp.ff_proj, self_attn.att_proj]
+  molmo3_text: [att_proj, ff_proj]
+  nomic_bert: [attn.Wqkv]
+  param2moe: [attention.query_key_value]
+  radio: [attn.qkv]
+  sarvam_moe: [attention.query_key_value]
+  tipsv2_vision_model: [attn.qkv]
+renamed:
+  axk2: [input_layernorm., post_attention_layernorm.]
+  bark: [lm_heads.]
+  cohere_asr: [decoder., k_proj, o_proj, proj_out, q_proj, relative_k_proj, subsampling., v_proj]
+  cohere_asr_v2: [alignment_head., encoder.layers.#.self_attn.k_proj,
+    encoder.layers.#.self_attn.o_proj, encoder.layers.#.self_attn.q_proj,
+    encoder.layers.#.self_attn.v_proj, multi_modal_projector., subsampler.]
+  cosmos3_edge: [o_proj]
+  cosmos3_omni: [o_proj]
+  deepseek_v4: [compressor.gate_proj, indexer.gate_proj, kv_proj, o_a_proj, o_b_proj]
+  dory: [self_attn.gate_proj]
+  ergo: [down_proj, gate., shared_experts., up_proj]
+  ernie4_5_vl_moe: [vision_tower.]
+  gradium_phonon_tts: [k_proj, q_proj, v_proj]
+  gte: [gate_proj, k_proj, q_proj, up_proj, v_proj]
+  hrm_text: [gate_proj, k_proj, q_proj, up_proj, v_proj]
+  hy_v4: [gate_proj]
+  hy_v4_vl: [vision_tower.]
+  hy_v4_vl_text: [gate_proj]
+  hyperclovax_vision_v2: [projector]
+  jina_embeddings_v3: [k_proj, o_proj, q_proj, v_proj]
+  lara_mini: [in_proj_a, in_proj_b, in_proj_qkv, in_proj_z]
+  lfm3_vl_vision: [patch_embed]
+  liquid_codec: [head., output_proj, quantizer_in_proj, quantizer_out_proj, upsampler.]
+  lw_detr: [attention.o_proj]
+  minimax_m3_vl: [gate_up_proj]
+  mistral_large4: [multi_modal_projector., vision_tower.]
+  molmo2: [multi_modal_projector., vision_tower.]
+  molmo2_text: [gate_proj, k_proj, q_proj, up_proj, v_proj]
+  molmo3: [grounding., grounding_embed., grounding_subpatch_proj., multi_modal_projector.,
+    patch_position_embedding., vision_tower.]
+  molmo3_text: [gate_proj, k_proj, q_proj, up_proj, v_proj]
+  nemo_speechlm: [classifier., embedder., multi_modal_projector, self_attn.k_proj, self_attn.q_proj,
+    self_attn.v_proj]
+  nemotron_h_omni: [multi_modal_projector.]
+  nomic_bert: [gate_proj, k_proj, q_proj, up_proj, v_proj]
+  ovis2_5: [multi_modal_projector., vision_tower.]
+  paddleocr_vl: [projector.]
+  param2moe: [k_proj, q_proj, v_proj]
+  phimoe: [router]
+  pp_doclayout_v3: [bbox_embed., class_embed]
+  pp_doclayout_v4: [relative_order_head., successor_order_head.]
+  qianfan_ocr: [multi_modal_projector., vision_tower.]
+  radio: [embeddings., k_proj, q_proj, v_proj]
+  rf_detr: [self_attn.k_proj, self_attn.o_proj, self_attn.q_proj, self_attn.v_proj]
+  sam3_tracker: [vision_encoder.]
+  sam3_tracker_video: [vision_encoder.]
+  sapiens2: [gate_proj, up_proj]
+  sarvam_moe: [k_proj, q_proj, v_proj]
+  step3p7: [multi_modal_projector]
+  timesfm2_5: [fc1, fc2]
+  tipsv2: [vision_model.]
+  tipsv2_text_model: [k_proj, q_proj, v_proj]
+  tipsv2_vision_model: [k_proj, q_proj, v_proj]
+  ultravbert: [projection_head.]
+  unlimited_ocr: [multi_modal_projector, vision_tower.]
 
 # Families whose `experts.gate_up_proj` and `experts.down_proj` stack all experts, gate before up,
 # and whose loaders take one weight per expert. `rows` is [experts, out, in].

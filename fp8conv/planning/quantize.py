@@ -60,7 +60,7 @@ def plan_quantize(
         work.config, work.target, work.with_side_files = None, target, False
     elif recipe.output == "quantized":
         work.target = target
-        layers = _layers(choices, family, recipe, split)
+        layers = layers_of(choices, family, recipe, split)
         if work.config is not None and (described := target.config(layers)):
             work.config["quantization_config"] = described
         work.notes += target.notes(layers)
@@ -87,7 +87,7 @@ def _require_right_container(source: Checkpoint, target: Target, single_file: bo
         )
 
 
-def _layers(choices: list[Choice], family: Family, recipe: Recipe, split: bool) -> Layers:
+def layers_of(choices: list[Choice], family: Family, recipe: Recipe, split: bool) -> Layers:
     quantized: dict[Scheme, list[str]] = defaultdict(list)
     kept, renamed, has_experts = [], [], False
     for choice in choices:
@@ -107,12 +107,19 @@ def _layers(choices: list[Choice], family: Family, recipe: Recipe, split: bool) 
     present = {choice.module for choice in choices}
     tied = [head for head in family.heads if head not in present]
     kept = list(dict.fromkeys(kept + tied))
+    renamed += tied
+    if all(modules[0].startswith("model.layers.") for modules in quantized.values()):
+        renamed = [
+            module for module in renamed if module != "lm_head"
+        ]  # It has no prefix to change.
     return Layers(
         quantized,
         kept,
-        [m for m in renamed + tied if m != "lm_head"],
+        renamed,
+        family.renamed,
         recipe.activations,
         has_experts,
+        family.encoder_decoder,
     )
 
 

@@ -9,7 +9,7 @@ from fp8conv.checkpoint.header import FLOATS
 from fp8conv.checkpoint.weights import Weight, module_of
 from fp8conv.errors import InputError, nearest, some
 from fp8conv.planning import experts
-from fp8conv.planning.families import LINEAR, UNKNOWN, Family, Role
+from fp8conv.planning.families import LINEAR, UNKNOWN, USED_DIRECTLY, Family, Role
 from fp8conv.recipe import Recipe, Rule, compile_pattern
 from fp8conv.scheme import Scheme
 from fp8conv.targets import TARGETS
@@ -48,6 +48,10 @@ def select(
     weights: dict[str, Weight], family: Family, recipe: Recipe, target: Target
 ) -> list[Choice]:
     choices = [default_choice(weight, family, recipe.scheme) for weight in weights.values()]
+    for choice in choices:
+        if choice.module.endswith(".out_proj") and f"{choice.module[:-8]}in_proj_weight" in weights:
+            choice.role = USED_DIRECTLY
+            choice.keep(USED_DIRECTLY.reason)
     if recipe.rules:
         _apply_rules(choices, family, recipe, target)
     for choice in choices:

@@ -1,7 +1,7 @@
 """The small interfaces that every kind of storage implements."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import PurePosixPath
 
@@ -10,6 +10,7 @@ from msgspec import Struct
 from fp8conv.errors import InputError, MachineError
 
 WORK_SUFFIX = ".fp8conv-work"  # Ends the name of the folder where an output is put together.
+_COPY_BYTES = 64 << 20
 
 
 class File(Struct, frozen=True, eq=False):
@@ -38,6 +39,7 @@ class Store(ABC):
 
     # Remote stores are slow to answer, and their versions identify content.
     remote = False
+    listable = True  # A plain URL is one file, and has no neighbours to ask for.
     revision: str | None = None
 
     @abstractmethod
@@ -99,9 +101,17 @@ class WritableStore(Store):
         return self.file(name) is not None
 
     def write(self, name: str, data: bytes) -> None:
-        sink = self.create(name, len(data))
+        self._fill(name, len(data), [(0, data)])
+
+    def copy_from(self, file: File, name: str) -> None:
+        starts, size = range(0, file.size, _COPY_BYTES), file.size
+        self._fill(name, size, ((at, file.read(at, min(_COPY_BYTES, size - at))) for at in starts))
+
+    def _fill(self, name: str, size: int, parts: Iterable[tuple[int, bytes | bytearray]]) -> None:
+        sink = self.create(name, size)
         try:
-            sink.write(0, data)
+            for offset, data in parts:
+                sink.write(offset, memoryview(data))
             sink.finish()
         except BaseException:
             sink.abandon()

@@ -3,11 +3,11 @@
 import os
 import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import unquote, urlsplit
 
 from fp8conv.errors import InputError, MachineError, missing_extra, redact
@@ -24,6 +24,7 @@ PART_BYTES = 8 << 20
 PARTS_IN_FLIGHT = 32  # Over all open files.
 LARGEST_COPY = 5 << 30  # What S3 copies in one request.
 RETRIES = 10
+T = TypeVar("T")
 
 
 @cache
@@ -45,7 +46,7 @@ class CloudStore(WritableStore):
     remote = True
 
     def __init__(self, url: str) -> None:
-        self.url = url
+        self.url, self.listable = url, not url.startswith("http")
         self._connection: Any = None
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -76,10 +77,19 @@ class CloudStore(WritableStore):
     def _listed(self, name: str, meta: Any) -> File:
         return File(self, name, meta["size"], meta["e_tag"] or "")
 
-    def _list(self, folder: str) -> Iterator[File]:
-        with self._using("list", folder) as client:
-            for meta in obstore.list(client, folder or None).collect():
-                yield self._listed(meta["path"], meta)
+    def _persist(self, action: str, name: str, call: Callable[[Any], T], tries: int = 4) -> T:
+        """For calls that are safe to repeat. obstore retries all but an answer that breaks off."""
+        try:
+            with self._using(action, name) as client:
+                return call(client)
+        except MachineError as error:
+            if tries > 1 and "body error" in str(error):
+                return self._persist(action, name, call, tries - 1)
+            raise
+
+    def _list(self, folder: str) -> list[File]:
+        listed = self._persist("list", folder, lambda c: obstore.list(c, folder or None).collect())
+        return [self._listed(meta["path"], meta) for meta in listed]
 
     def files(self) -> dict[str, File]:
         found = {file.name: file for file in self._list("")}
@@ -94,7 +104,7 @@ class CloudStore(WritableStore):
 
     def file(self, name: str) -> File | None:
         with self._using("read", name) as client, suppress(FileNotFoundError):
-            if self.url.startswith("http"):  # A signed URL allows GET alone.
+            if not self.listable:  # A signed URL allows GET alone.
                 return self._listed(name, obstore.get(client, name, options={"range": (0, 1)}).meta)
             return self._listed(name, obstore.head(client, name))
         return None
@@ -121,20 +131,18 @@ class CloudStore(WritableStore):
 
     def rename(self, old: str, new: str) -> None:
         file = self.file(old)
-        with self._using("write", new) as client:
-            if file and file.size > LARGEST_COPY:
-                part = max(PART_BYTES, file.size // 9000)
-                parts = (
-                    file.read(at, min(part, file.size - at)) for at in range(0, file.size, part)
-                )
-                obstore.put(client, new, parts, chunk_size=part)
-                obstore.delete(client, old)
-            else:
-                obstore.rename(client, old, new)
+        if file and file.size > LARGEST_COPY:
+            self.copy_from(file, new)
+        else:
+            self._persist("write", new, lambda client: obstore.copy(client, old, new))
+        self.delete(old)
 
     def delete(self, name: str) -> None:
-        with self._using("remove", name) as client, suppress(FileNotFoundError):
-            obstore.delete(client, name)
+        def delete(client: Any) -> None:
+            with suppress(FileNotFoundError):
+                obstore.delete(client, name)
+
+        self._persist("remove", name, delete)
 
 
 def split_url(url: str) -> tuple[str, str]:

@@ -29,7 +29,10 @@ class HubStore(Store):
         self._listing: dict[str, File] = {}
         with self._asking():
             if hub.constants.HF_HUB_OFFLINE:
-                folder = hub.snapshot_download(model, revision=revision, local_files_only=True)
+                config = hub.try_to_load_from_cache(model, "config.json", revision=revision)
+                if not isinstance(config, str):
+                    raise InputError(f"{model} is no folder or cached model; unset HF_HUB_OFFLINE")
+                folder = os.path.dirname(config)
                 self.revision = os.path.basename(folder)
                 sizes = {name: file.size for name, file in LocalStore(folder).files().items()}
             else:
@@ -59,10 +62,6 @@ class HubStore(Store):
         except errors.RevisionNotFoundError:
             raise InputError(
                 f"{model} has no revision '{self.revision}'; give --revision a branch, tag or commit"
-            ) from None
-        except errors.LocalEntryNotFoundError:
-            raise InputError(
-                f"{model} is not a folder or a cached model; unset HF_HUB_OFFLINE"
             ) from None
         except Exception as error:  # Which errors the network raises depends on the hub's version.
             status = getattr(getattr(error, "response", None), "status_code", None)

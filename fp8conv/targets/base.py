@@ -22,8 +22,10 @@ class Layers(Struct):
     quantized: dict[Scheme, list[str]]
     kept: list[str]  # Every unquantized module that a loader might take for a linear layer.
     renamed: list[str]  # Those of `kept` that loaders may know by another prefix.
+    aliases: list[str]  # Tails of the names that transformers gives to others of them.
     activations: Activations
     has_experts: bool
+    encoder_decoder: bool
 
 
 class Target(ABC):

@@ -24,7 +24,7 @@ from fp8conv.targets.base import (
     ragged,
     unreadable,
 )
-from fp8conv.targets.suffixes import by_ancestor, by_suffix
+from fp8conv.targets.suffixes import by_suffix, twins
 
 _PACKED = "pack-quantized"
 
@@ -87,15 +87,15 @@ class CompressedTensors(Target):
                 targets = by_suffix(modules, [m for m in quantized + layers.kept if m not in own])
             groups[f"group_{i}"] = {"targets": targets} | self._group(scheme, layers)
         formats = {group["format"] for group in groups.values()}
-        twins = []
-        if layers.renamed:
-            twins = by_ancestor(layers.renamed, quantized) + by_suffix(layers.renamed, quantized)
         return {
             "quant_method": self.name,
             "format": formats.pop() if len(formats) == 1 else "mixed-precision",
             "quantization_status": "compressed",
+            # transformers otherwise decodes at the first forward pass of the whole model, which
+            # `generate` precedes with one of the encoder alone. Engines pass over this key.
+            **({"dequantize": True} if layers.encoder_decoder and len(groups) == 1 else {}),
             "config_groups": groups,
-            "ignore": layers.kept + twins,
+            "ignore": layers.kept + twins(layers.renamed, layers.aliases, quantized),
         }
 
     def _group(self, scheme: Scheme, layers: Layers) -> dict[str, Any]:
@@ -135,6 +135,8 @@ class CompressedTensors(Target):
             for scheme, modules in layers.quantized.items()
         ):
             return ["transformers cannot decode experts in this scheme; vLLM and SGLang can."]
+        if layers.encoder_decoder and len(layers.quantized) > 1:
+            return ["In transformers, call this model once before `generate`: that decodes it."]
         return []
 
 

@@ -131,7 +131,7 @@ class Bench:
         if peer and self.peer_python:
             if tuple(peer) not in self.peers:  # One run is enough for a slow peer.
                 self.peers[tuple(peer)] = self.once(
-                    [self.peer_python, HERE / "peers.py", *peer], reads
+                    [self.peer_python, "-P", HERE / "peers.py", *peer], reads
                 )
             seconds, memory = self.peers[tuple(peer)]
             record |= {

@@ -21,7 +21,7 @@ def quantize(source: str, destination: str, scheme: str, device: str) -> None:
 def dequantize(source: str, destination: str) -> None:
     from compressed_tensors.entrypoints import convert
 
-    converter = convert.CompressedTensorsDequantizer(source)
+    converter = convert.CompressedTensorsDequantizer(source, ignore=["re:.*norm"])
     convert.convert_checkpoint(source, destination, converter=converter)
 
 

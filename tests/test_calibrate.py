@@ -1,0 +1,88 @@
+"""calibrate, and the static activation scales that it feeds."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from checkpoints import load, quantization_config, recipe_file, run, save
+from safetensors.torch import save_file
+from tiny_models import MODELS, SAMPLE, save_tiny
+
+import fp8conv
+from fp8conv import InputError
+
+
+def test_smollm_with_static_scales_keeps_its_predictions(tmp_path, smollm):
+    scales, out = tmp_path / "scales.safetensors", tmp_path / "out"
+    (tmp_path / "text.txt").write_bytes(
+        b"\xef\xbb\xbf" + SAMPLE.read_bytes()[:1500].replace(b"\n", b"\r\n")
+    )
+    result = run("calibrate", smollm, scales, "--text", tmp_path / "text.txt")
+    assert (result.returncode, "211, from" in result.stdout) == (0, True)
+
+    model, seen = transformers.AutoModelForCausalLM.from_pretrained(smollm, dtype=torch.float32), []
+    model.model.layers[3].mlp.down_proj.register_forward_pre_hook(
+        lambda _, x: seen.append(x[0].abs().max())
+    )
+    tokenizer = transformers.AutoTokenizer.from_pretrained(smollm)
+    with torch.no_grad():
+        model(
+            torch.tensor(
+                [[tokenizer.bos_token_id, *tokenizer(SAMPLE.read_text()[:1500]).input_ids]]
+            )
+        )
+    assert load(scales)["model.layers.3.mlp.down_proj.input_scale"].item() == pytest.approx(
+        seen[0].item() / 448
+    )
+
+    recipe = recipe_file(tmp_path, scheme={"group": "tensor"}, activations={"static": scales.name})
+    fp8conv.quantize(smollm, out, recipe, sync=False)
+    inputs = quantization_config(out)["config_groups"]["group_0"]["input_activations"]
+    assert (inputs["strategy"], inputs["dynamic"]) == ("tensor", False)
+    verdict = fp8conv.verify(out, smollm, logits=True)
+    assert verdict.ok
+    assert verdict.logits.kl < 0.08
+
+
+@pytest.mark.parametrize(
+    "name", ["MixtralForCausalLM", "Llama4ForCausalLM", "Gemma3ForConditionalGeneration"]
+)
+def test_experts_and_renamed_layers_get_scales(tmp_path, smollm, name, monkeypatch):
+    fields = MODELS[name].get("text_config", MODELS[name])
+    monkeypatch.setitem(fields, "vocab_size", 49152)
+    source = save_tiny(name, tmp_path / "in")
+    for file in smollm.glob("tokenizer*"):
+        shutil.copy(file, source)
+    fp8conv.calibrate(source, tmp_path / "s.safetensors", SAMPLE)
+    recipe = recipe_file(
+        tmp_path, scheme={"group": "tensor"}, activations={"static": "s.safetensors"}
+    )
+    summary = fp8conv.quantize(source, tmp_path / "out", recipe)
+    assert sum(name.endswith("input_scale") for name in load(tmp_path / "out")) == summary.quantized
+
+
+def test_a_layer_without_a_scale_or_with_a_bad_one_is_an_error(tmp_path):
+    source, recipe = (
+        save(tmp_path / "in"),
+        recipe_file(tmp_path, activations={"static": "s.safetensors"}),
+    )
+    with pytest.raises(InputError, match=r"s\.safetensors, which does not exist"):
+        fp8conv.quantize(source, tmp_path / "out", recipe)
+    for name, value, message in (
+        ("up", 1.0, "has no .*down_proj.input_scale"),
+        ("down", 0.0, "must be positive"),
+    ):
+        save_file(
+            {f"model.layers.0.mlp.{name}_proj.input_scale": torch.tensor(value)},
+            tmp_path / "s.safetensors",
+        )
+        with pytest.raises(InputError, match=message):
+            fp8conv.quantize(source, tmp_path / "out", recipe)
+
+
+def test_calibrate_never_replaces_another_file(tmp_path):
+    source = save(tmp_path / "in")
+    with pytest.raises(InputError, match="replaces only a file that calibrate wrote"):
+        fp8conv.calibrate(source, source / "model.safetensors", SAMPLE, overwrite=True)

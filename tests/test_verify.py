@@ -1,0 +1,265 @@
+"""verify catches each kind of damage, and names the tensor or the file."""
+
+import shutil
+
+import pytest
+import torch
+from checkpoints import (
+    DOWN,
+    LLAMA,
+    UP,
+    K,
+    V,
+    flip_bit,
+    load,
+    model_tensors,
+    read_json,
+    recipe_file,
+    run,
+    save,
+    write_json,
+)
+from safetensors.torch import save_file
+from tiny_models import MODELS, save_tiny
+
+import fp8conv
+from fp8conv import CheckError, InputError
+
+MANIFEST = "fp8conv-manifest.json"
+
+
+@pytest.fixture
+def source(tmp_path):
+    folder = save(tmp_path / "in")
+    (folder / "tokenizer.json").write_text('{"truncation": null}')
+    return folder
+
+
+@pytest.fixture
+def out(tmp_path, source):
+    fp8conv.quantize(source, tmp_path / "out", max_shard_size="500kB")
+    return tmp_path / "out"
+
+
+def without_manifest(tmp_path, source, recipe="fp8-channel", change=lambda tensors: None):
+    """As another tool might have written it, and then changed."""
+    fp8conv.quantize(source, tmp_path / "foreign", recipe)
+    tensors = load(tmp_path / "foreign")
+    change(tensors)
+    (tmp_path / "foreign" / MANIFEST).unlink()
+    save_file(tensors, tmp_path / "foreign/model.safetensors")
+    return tmp_path / "foreign"
+
+
+def blamed(path, source=None, **options):
+    verdict = fp8conv.verify(path, source, **options)
+    assert verdict.ok == (not verdict.problems)
+    assert all(finding.name in finding.problem for finding in verdict.problems)
+    return {finding.name for finding in verdict.problems}
+
+
+@pytest.mark.parametrize("name", [UP, f"{UP}_scale", "model.norm.weight", "lm_head.weight"])
+@pytest.mark.parametrize("with_source", [False, True])
+def test_one_flipped_bit(out, source, name, with_source, device):
+    flip_bit(out, name, byte=8)
+    assert name in blamed(out, source if with_source else None, device=device) <= {name, UP}
+
+
+def test_the_command_exits_1_and_names_the_tensor(out):
+    assert run("verify", out).returncode == 0
+    flip_bit(out, UP)
+    result = run("verify", out, "--quiet")
+    assert (result.returncode, UP in result.stdout) == (1, True)
+
+
+def test_a_truncated_or_missing_shard(out):
+    shard = sorted(out.glob("*.safetensors"))[1]
+    shard.write_bytes(shard.read_bytes()[:-1])
+    assert blamed(out) == {shard.name}
+    shard.unlink()
+    assert blamed(out) == {shard.name}
+    (out / MANIFEST).unlink()
+    assert blamed(out) == {shard.name}
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new"),
+    [
+        ("tokenizer.json", b"null", b"2048"),
+        ("config.json", b"320", b"321"),
+        ("model.safetensors.index.json", b"total_size", b"total_sise"),
+        ("model-00001-*", b'"pt"', b'"tf"'),
+        (MANIFEST, b"{", b"["),
+    ],
+)
+def test_a_changed_file(out, name, old, new):
+    (file,) = out.glob(name)
+    file.write_bytes(file.read_bytes().replace(old, new, 1))
+    assert blamed(out) == {file.name}
+
+
+def test_an_extra_or_missing_file(out):
+    (out / "tokenizer.json").rename(out / "added.txt")
+    assert blamed(out) == {"added.txt", "tokenizer.json"}
+
+
+def test_without_a_manifest_it_says_what_it_could_not_check(tmp_path, source):
+    verdict = fp8conv.verify(without_manifest(tmp_path, source))
+    assert verdict.ok
+    assert verdict.skipped.keys() == {
+        "checksums",
+        "missing or extra files",
+        "error against the source",
+    }
+    with pytest.raises(InputError, match="--min-sqnr needs --source"):
+        fp8conv.verify(tmp_path / "foreign", min_sqnr=20)
+
+
+@pytest.mark.parametrize("recipe", ["fp8-channel", "fp8-block", "mxfp8"])
+def test_a_bf16_layer_left_out_of_the_ignore_list(tmp_path, source, recipe):
+    def restore(tensors):
+        tensors[DOWN] = model_tensors()[DOWN]
+        del tensors[next(name for name in tensors if name.startswith(f"{DOWN}_scale"))]
+
+    assert blamed(without_manifest(tmp_path, source, recipe, restore)) == {DOWN}
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_the_head_left_out_of_the_ignore_list(tmp_path, source, tied):
+    folder = without_manifest(
+        tmp_path, source, change=lambda tensors: tied and tensors.pop("lm_head.weight")
+    )
+    config = read_json(folder / "config.json")
+    config["quantization_config"]["ignore"].remove("lm_head")
+    write_json(folder / "config.json", config)
+    assert blamed(folder) == {"lm_head" if tied else "lm_head.weight"}
+
+
+def test_a_quantized_layer_in_the_ignore_list(tmp_path, source):
+    folder = without_manifest(tmp_path, source)
+    config = read_json(folder / "config.json")
+    config["quantization_config"]["ignore"].append("re:.*1.mlp.down_proj")
+    write_json(folder / "config.json", config)
+    assert blamed(folder) == {DOWN}
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda t: t.pop(f"{DOWN}_scale"),
+        lambda t: t.update({f"{DOWN}_scale_inv": t.pop(f"{DOWN}_scale")}),
+        lambda t: t.update({f"{DOWN}_scale": t[f"{DOWN}_scale"][1:].clone()}),
+        lambda t: t.update({f"{DOWN}_scale": t[f"{DOWN}_scale"].flatten()}),
+        lambda t: t.update({f"{DOWN}_scale": t[f"{DOWN}_scale"].byte()}),
+        lambda t: t.update({DOWN: t[DOWN].view(torch.int8)}),
+        *(lambda t, v=v: t[f"{DOWN}_scale"][7].fill_(v) for v in (0, -1, torch.nan, torch.inf)),
+        *(lambda t, v=v: t[DOWN].view(torch.uint8)[9, 9].fill_(v) for v in (0x7F, 0xFF)),
+    ],
+    ids="missing name size rank dtype codes zero negative nan inf 0x7f 0xff".split(),  # noqa: SIM905
+)
+def test_a_wrong_scale_or_code(tmp_path, source, change, device):
+    folder = without_manifest(tmp_path, source, change=change)
+    for original in (None, source):
+        (name,) = blamed(folder, original, device=device)
+        assert name.startswith(DOWN)
+
+
+def test_the_mx_scale_byte_255(tmp_path, source):
+    folder = without_manifest(
+        tmp_path, source, "mxfp8", lambda t: t[f"{UP}_scale"][0, 0].fill_(255)
+    )
+    assert blamed(folder) == {UP}
+
+
+@pytest.mark.parametrize(
+    "recipe", ["fp8-channel", "fp8-block", "int8", "mxfp8", "int8-weight-only"]
+)
+def test_swapped_scales_are_seen_only_against_the_source(tmp_path, source, recipe, device):
+    def swap(tensors):
+        k, v = (f"{name}_scale" + "_inv" * (recipe == "fp8-block") for name in (K, V))
+        tensors[k], tensors[v] = tensors[v], tensors[k]
+
+    folder = without_manifest(tmp_path, source, recipe, swap)
+    assert blamed(folder, device=device) == set()
+    assert blamed(folder, source, device=device) == {K, V}
+
+
+def test_scales_so_large_that_everything_rounds_to_zero(tmp_path, source):
+    def erase(tensors):
+        tensors[UP].zero_(), tensors[f"{UP}_scale"].fill_(100)
+
+    assert blamed(without_manifest(tmp_path, source, "int8", erase), source) == {UP}
+
+
+def test_tensors_that_differ_from_the_sources(tmp_path, source):
+    def change(tensors):
+        tensors["model.norm.weight"][0] += 1
+        tensors["extra"] = tensors.pop("model.embed_tokens.weight")
+
+    folder = without_manifest(tmp_path, source, change=change)
+    assert blamed(folder, source) == {"model.norm.weight", "extra", "model.embed_tokens.weight"}
+
+
+def test_another_source_of_the_same_shapes(tmp_path, out):
+    assert len(blamed(out, save(tmp_path / "other", model_tensors(seed=1)))) == 21
+
+
+def test_min_sqnr_gates_both_commands(tmp_path, source, out):
+    assert blamed(out, min_sqnr=30) == set()
+    assert len(blamed(out, min_sqnr=35)) == len(blamed(out, source, min_sqnr=35)) == 14
+    with pytest.raises(CheckError, match="14 tensors are below --min-sqnr 35"):
+        fp8conv.quantize(source, tmp_path / "new/gated", min_sqnr=35)
+    assert not (tmp_path / "new").exists()
+    assert (
+        run("quantize", source, out, "--max-shard-size", "500kB", "--min-sqnr", 35).returncode == 1
+    )
+    assert fp8conv.quantize(source, tmp_path / "gated", "int8", min_sqnr=35).status == "written"
+
+
+def test_floor_rounding_and_given_scales_may_clip(tmp_path, source):
+    for i, scheme in enumerate(
+        [{"group": "1x32", "scale": "e8m0", "scale_rounding": "floor"}, {"scale_from": 1e-4}]
+    ):
+        summary = fp8conv.quantize(source, tmp_path / str(i), recipe_file(tmp_path, scheme=scheme))
+        assert summary.tensors[UP].error.clipped > 0
+        assert blamed(tmp_path / str(i), source) == set()
+
+
+def test_logits_fail_on_a_model_whose_tensors_are_all_sound(tmp_path, smollm):
+    fp8conv.quantize(smollm, tmp_path / "out", "mxfp8-swizzled", sync=False)
+    (tmp_path / "text.txt").write_text("The quick brown fox jumps over the lazy dog. " * 8)
+    options = {"logits": True, "text": tmp_path / "text.txt"}
+    assert (
+        "logits (dequantized first)" in fp8conv.verify(tmp_path / "out", smollm, **options).checked
+    )
+
+    folder = without_manifest(tmp_path, smollm)
+    write_json(folder / "config.json", read_json(folder / "config.json") | {"hidden_act": "tanh"})
+    assert blamed(folder, smollm) == set()
+    (finding,) = fp8conv.verify(folder, smollm, **options).problems
+    assert "is broken: KL" in finding.problem
+
+
+def test_logits_of_a_masked_language_model(tmp_path, smollm, monkeypatch):
+    monkeypatch.setitem(
+        MODELS, "BertForMaskedLM", MODELS["BertForMaskedLM"] | {"vocab_size": 49152}
+    )
+    source = save_tiny("BertForMaskedLM", tmp_path / "bert")
+    shutil.copy(smollm / "tokenizer.json", source)
+    write_json(
+        source / "tokenizer_config.json",
+        {"tokenizer_class": "TokenizersBackend", "mask_token": "<|im_end|>"},
+    )
+    fp8conv.quantize(source, tmp_path / "out")
+    assert 0 < fp8conv.verify(tmp_path / "out", source, logits=True).logits.kl < 0.05
+
+
+def test_inspect_folds_layers_and_works_without_a_manifest(tmp_path, source, out):
+    for folder in (out, without_manifest(tmp_path, source)):
+        inspection = fp8conv.inspect(folder)
+        rows = {row.name: row for row in inspection.rows}
+        assert (inspection.dialect, inspection.schemes) == ("compressed-tensors", {"e4m3 row": 14})
+        assert inspection.bytes_by_dtype["F32"] == 4 * 2 * (2 * 384 + 3 * 256 + 2 * 128)
+        assert rows["model.layers.#.mlp.up_proj.weight"].count == LLAMA["num_hidden_layers"]
+        assert rows["lm_head.weight"].kept == "the output head"
+        assert len(inspection.worst) == (10 if folder == out else 0)

@@ -1,0 +1,213 @@
+"""Tiny random models of real architectures, saved by transformers itself."""
+
+from pathlib import Path
+
+import torch
+import transformers
+from architectures import configs_in
+
+import fp8conv
+
+SAMPLE = Path(fp8conv.__file__).with_name("models") / "sample.txt"
+TEXT = {
+    "hidden_size": 256,
+    "intermediate_size": 384,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "vocab_size": 320,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+HEAD = TEXT | {"head_dim": 128}
+MOE = HEAD | {"moe_intermediate_size": 128, "num_experts": 4, "num_experts_per_tok": 4}
+LOCAL = HEAD | {"num_local_experts": 4, "num_experts_per_tok": 4}
+ROUTED = {
+    "n_routed_experts": 4,
+    "num_experts_per_tok": 4,
+    "n_group": 1,
+    "topk_group": 1,
+    "moe_intermediate_size": 128,
+    "first_k_dense_replace": 1,
+}
+MLA = (
+    TEXT
+    | ROUTED
+    | {
+        "kv_lora_rank": 512,
+        "q_lora_rank": 128,
+        "qk_rope_head_dim": 64,
+        "qk_nope_head_dim": 128,
+        "v_head_dim": 128,
+    }
+)
+HYBRID = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 2,
+}
+SHARED = {"shared_expert_intermediate_size": 128}
+VISION = {
+    "hidden_size": 64,
+    "intermediate_size": 64,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "image_size": 28,
+    "patch_size": 14,
+}
+QWEN_VISION = {
+    "depth": 1,
+    "hidden_size": 64,
+    "intermediate_size": 64,
+    "num_heads": 2,
+    "out_hidden_size": 256,
+}
+MROPE = {
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [24, 20, 20]}
+}
+LLAMA4 = HEAD | {
+    "intermediate_size": 128,
+    "intermediate_size_mlp": 384,
+    "num_local_experts": 2,
+    "num_experts_per_tok": 2,
+}
+BART = {
+    "d_model": 256,
+    "encoder_layers": 2,
+    "decoder_layers": 2,
+    "encoder_ffn_dim": 384,
+    "decoder_ffn_dim": 384,
+    "encoder_attention_heads": 2,
+    "decoder_attention_heads": 2,
+    "vocab_size": 320,
+}
+ENCODER = {key: value for key, value in TEXT.items() if key != "num_key_value_heads"}
+
+# Every token goes to every expert, so that rounding cannot change the routing.
+MODELS = {
+    "LlamaForCausalLM": HEAD | {"tie_word_embeddings": True},
+    "MistralForCausalLM": HEAD,
+    "Qwen2ForCausalLM": TEXT,
+    "Qwen3ForCausalLM": HEAD,
+    "Gemma2ForCausalLM": HEAD,
+    "Gemma3ForCausalLM": HEAD,
+    "Phi3ForCausalLM": TEXT,
+    "PhiForCausalLM": TEXT,
+    "Olmo2ForCausalLM": TEXT,
+    "GraniteForCausalLM": TEXT | {"attention_multiplier": 0.09},
+    "CohereForCausalLM": TEXT,
+    "Starcoder2ForCausalLM": TEXT,
+    "GPTNeoXForCausalLM": ENCODER,
+    "GPTBigCodeForCausalLM": {"n_embd": 256, "n_layer": 2, "n_head": 2, "vocab_size": 320},
+    "OPTForCausalLM": ENCODER | {"ffn_dim": 384, "word_embed_proj_dim": 128},
+    "BloomForCausalLM": {"hidden_size": 256, "n_layer": 2, "n_head": 2, "vocab_size": 320},
+    "FalconForCausalLM": {
+        "hidden_size": 256,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+        "vocab_size": 320,
+    },
+    "Qwen2MoeForCausalLM": MOE | SHARED,
+    "Qwen3MoeForCausalLM": MOE,
+    "MixtralForCausalLM": LOCAL,
+    "PhimoeForCausalLM": LOCAL | {"num_local_experts": 2, "num_experts_per_tok": 2},
+    "Glm4MoeForCausalLM": HEAD | ROUTED,
+    "GptOssForCausalLM": LOCAL,
+    "DeepseekV3ForCausalLM": MLA,
+    "Llama4ForCausalLM": LLAMA4,
+    "Qwen3NextForCausalLM": MOE | SHARED | HYBRID,
+    "Qwen3_5MoeForCausalLM": MOE | SHARED | HYBRID,
+    "JambaForCausalLM": TEXT
+    | {
+        "attn_layer_period": 2,
+        "attn_layer_offset": 1,
+        "num_experts": 2,
+        "use_mamba_kernels": False,
+    },
+    "Gemma3ForConditionalGeneration": {
+        "text_config": HEAD,
+        "vision_config": VISION,
+        "mm_tokens_per_image": 4,
+        "image_token_index": 319,
+    },
+    "LlavaForConditionalGeneration": {
+        "text_config": HEAD | {"model_type": "llama"},
+        "vision_config": VISION | {"model_type": "clip_vision_model"},
+        "image_token_index": 319,
+        "image_seq_length": 4,
+    },
+    "Llama4ForConditionalGeneration": {
+        "text_config": LLAMA4,
+        "vision_config": VISION
+        | {
+            "intermediate_size": 256,
+            "vision_output_dim": 64,
+            "projector_input_dim": 64,
+            "projector_output_dim": 64,
+        },
+    },
+    "Qwen2_5_VLForConditionalGeneration": {
+        "text_config": TEXT | MROPE,
+        "vision_config": QWEN_VISION,
+    },
+    "Qwen3VLMoeForConditionalGeneration": {
+        "text_config": MOE | MROPE,
+        "vision_config": QWEN_VISION | {"deepstack_visual_indexes": [0]},
+    },
+    "T5ForConditionalGeneration": {
+        "d_model": 256,
+        "d_ff": 384,
+        "d_kv": 128,
+        "num_layers": 2,
+        "num_heads": 2,
+        "vocab_size": 320,
+    },
+    "BartForConditionalGeneration": BART,
+    "BertForMaskedLM": ENCODER,
+    "RobertaForMaskedLM": ENCODER,
+    "DistilBertForMaskedLM": {
+        "dim": 256,
+        "hidden_dim": 384,
+        "n_layers": 2,
+        "n_heads": 2,
+        "vocab_size": 320,
+    },
+    "ModernBertForMaskedLM": ENCODER | {"cls_token_id": 1, "sep_token_id": 2},
+}
+
+
+def save_tiny(name, folder, **options):
+    kind = getattr(transformers, name)
+    config = kind.config_class(**MODELS[name])
+    for part in configs_in(config):  # Large enough for the layers to decide the output.
+        if hasattr(part, "initializer_range"):
+            part.initializer_range = 0.04
+    torch.manual_seed(0)
+    kind(config).to(torch.bfloat16).save_pretrained(folder, **options)
+    return folder
+
+
+def load_whole(name, folder):
+    model, loading = getattr(transformers, name).from_pretrained(
+        folder, dtype=torch.bfloat16, output_loading_info=True
+    )
+    assert not any(loading.values()), loading
+    return model
+
+
+def logits_of(model):
+    tokens = torch.randint(3, 300, (1, 32), generator=torch.Generator().manual_seed(1))
+    inputs = {"input_ids": tokens}
+    if model.config.is_encoder_decoder:
+        inputs["decoder_input_ids"] = tokens
+    if getattr(model.config, "image_token_index", None) == 319:  # Runs the tower too.
+        tokens[0, :4] = 319
+        inputs["pixel_values"] = torch.linspace(-1, 1, 3 * 28 * 28).view(1, 3, 28, 28).bfloat16()
+    with torch.no_grad():
+        return model(**inputs).logits.float()
+
+
+def relative_error(name, converted, original):
+    expected = logits_of(load_whole(name, original))
+    return ((logits_of(load_whole(name, converted)) - expected).norm() / expected.norm()).item()
