@@ -17,6 +17,8 @@ struct Backend {
   virtual bool queues() const = 0;
   // Whether `encode` can find this task's scales itself, in the read that writes the codes.
   virtual bool one_pass(const Task& task) const = 0;
+  virtual void wait() = 0;
+  virtual void copy(void* to, const void* from, int64_t bytes) = 0;  // Either may be the host's.
   virtual void zero(void* memory, int64_t bytes) = 0;
   // Raises each entry of the row-major `grid` to its group's largest magnitude.
   virtual void find_max(const Task& task, uint32_t* grid) = 0;
@@ -55,13 +57,11 @@ std::string device_name(int device);
 void start(int device);
 uintptr_t create_stream(int device);
 void destroy_stream(uintptr_t stream);
-void synchronize(uintptr_t stream);
 // On the device of the stream that this thread created.
 uintptr_t allocate(int64_t bytes);
 void release(uintptr_t memory);
 void pin(uintptr_t host, int64_t bytes);
 void unpin(uintptr_t host);
-void copy(uintptr_t to, uintptr_t from, int64_t bytes, uintptr_t stream);
 
 }  // namespace cuda
 }  // namespace fp8conv

@@ -9,6 +9,7 @@
 #include <optional>
 
 #include "backend.h"
+#include "queue.h"
 
 namespace nb = nanobind;
 using namespace fp8conv;
@@ -127,6 +128,15 @@ void bind_backend(nb::module_& m) {
       });
 }
 
+void bind_queue(nb::module_& m) {
+  nb::class_<Queue, Backend>(m, "Queue")
+      .def(nb::init<Backend&>(), nb::keep_alive<1, 2>())
+      .def("copy", [](Queue& q, uintptr_t to, uintptr_t from, int64_t bytes) { q.copy(at(to), at(from), bytes); })
+      .def("transpose", [](Queue& q, uintptr_t in, uintptr_t out, int64_t rows, int64_t cols, int64_t pitch, Dtype dtype) { q.transpose(at(in), at(out), rows, cols, pitch, dtype); })
+      .def("wait", &Queue::wait, nb::call_guard<nb::gil_scoped_release>())
+      .def("clear", &Queue::clear);
+}
+
 }  // namespace
 
 NB_MODULE(_native, m) {
@@ -134,6 +144,7 @@ NB_MODULE(_native, m) {
   nb::set_leak_warnings(false);  // Workers that were interrupted may still hold objects at exit.
   bind_task(m);
   bind_backend(m);
+  bind_queue(m);
 
   m.def("view", [](uintptr_t address, int64_t bytes) {
     return nb::steal(PyMemoryView_FromMemory(at<char>(address), bytes, PyBUF_WRITE));
@@ -141,12 +152,6 @@ NB_MODULE(_native, m) {
   m.def("cpu_backend", cpu_backend);
   m.def("cpu_instruction_sets", cpu_instruction_sets);
   m.def("use_instruction_set", use_instruction_set);
-  m.def(
-      "transpose",
-      [](uintptr_t in, uintptr_t out, int64_t rows, int64_t cols, int64_t pitch, Dtype dtype) {
-        transpose(at(in), at(out), rows, cols, pitch, dtype);
-      },
-      unlocked);
 
   nb::exception<CudaError>(m, "CudaError", PyExc_RuntimeError);
   m.def("cuda_backend", cuda::backend);
@@ -155,10 +160,8 @@ NB_MODULE(_native, m) {
   m.def("cuda_start", cuda::start, unlocked);
   m.def("cuda_create_stream", cuda::create_stream, unlocked);
   m.def("cuda_destroy_stream", cuda::destroy_stream, unlocked);
-  m.def("cuda_synchronize", cuda::synchronize, unlocked);
   m.def("cuda_allocate", cuda::allocate, unlocked);
   m.def("cuda_release", cuda::release, unlocked);
   m.def("cuda_pin", cuda::pin, unlocked);
   m.def("cuda_unpin", cuda::unpin, unlocked);
-  m.def("cuda_copy", cuda::copy);
 }

@@ -6,7 +6,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from fp8conv import _native
-from fp8conv.engine import pipeline, stripes
+from fp8conv.engine import jobs, pipeline
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
@@ -44,7 +44,7 @@ def small_stripes(monkeypatch):
     """Tiny tensors then take the paths of huge ones: many stripes, and several bands."""
     for name in ("CPU_STRIPE", "GPU_STRIPE", "REMOTE_STRIPE"):
         monkeypatch.setattr(pipeline, name, 8192)
-    monkeypatch.setattr(stripes, "LARGEST_BAND", 100_000)
+    monkeypatch.setattr(jobs, "LARGEST_BAND", 100_000)
 
 
 @pytest.fixture(scope="session")

@@ -258,7 +258,7 @@ def test_a_real_file_size_limit(source, out):
     assert run("quantize", source, out, "--overwrite").returncode == 0
 
 
-@pytest.mark.parametrize("call", ["preadv", "pwrite", "fsync", "rename", "unlink", "open"])
+@pytest.mark.parametrize("call", ["preadv", "pwritev", "fsync", "rename", "unlink", "open"])
 def test_a_failure_of_any_call_leaves_a_whole_model_and_a_rerun_succeeds(
     tmp_path, source, out, monkeypatch, call
 ):
@@ -294,24 +294,24 @@ def test_a_failure_of_any_call_leaves_a_whole_model_and_a_rerun_succeeds(
         assert snapshot(out) == models[recipe]
         if next(calls) <= nth:
             break
-    assert failures >= 4
+    assert failures >= 3
 
 
 def test_short_reads_and_writes_are_completed(tmp_path, source, out, monkeypatch):
     fp8conv.quantize(source, tmp_path / "clean")
-    preadv, pwrite = os.preadv, os.pwrite
+    preadv, pwritev = os.preadv, os.pwritev
     monkeypatch.setattr(os, "preadv", lambda fd, buffers, at: preadv(fd, [buffers[0][:999]], at))
-    monkeypatch.setattr(os, "pwrite", lambda fd, data, at: pwrite(fd, data[:777], at))
+    monkeypatch.setattr(os, "pwritev", lambda fd, parts, at: pwritev(fd, [b''.join(parts)[:777]], at))
     fp8conv.quantize(source, out)
     assert snapshot(out) == snapshot(tmp_path / "clean")
-    monkeypatch.setattr(os, "pwrite", lambda *_: 0)
+    monkeypatch.setattr(os, "pwritev", lambda *_: 0)
     with pytest.raises(MachineError, match="nothing was written"):
         fp8conv.quantize(source, tmp_path / "stuck")
 
 
 @pytest.mark.parametrize("change", ["rewrite", "truncate", "remove"])
 def test_a_source_that_changes_mid_run(source, out, monkeypatch, change):
-    pwrite, calls, file = os.pwrite, itertools.count(), source / "model.safetensors"
+    pwritev, calls, file = os.pwritev, itertools.count(), source / "model.safetensors"
 
     def write_and_change(*arguments):
         if next(calls) == 5:
@@ -321,16 +321,16 @@ def test_a_source_that_changes_mid_run(source, out, monkeypatch, change):
                 "truncate": lambda: os.truncate(file, 9999),
                 "remove": file.unlink,
             }[change]()
-        return pwrite(*arguments)
+        return pwritev(*arguments)
 
-    monkeypatch.setattr(os, "pwrite", write_and_change)
+    monkeypatch.setattr(os, "pwritev", write_and_change)
     with pytest.raises(MachineError, match="changed while it was being read"):
         fp8conv.quantize(source, out, workers=1)
     assert not (out / "config.json").exists()
 
 
 def test_a_slow_disk_does_not_let_bytes_pile_up(source, out, monkeypatch, small_stripes):
-    preadv, pwrite, lock = os.preadv, os.pwrite, threading.Lock()
+    preadv, pwritev, lock = os.preadv, os.pwritev, threading.Lock()
     moved = {"read": 0, "written": 0, "most": 0}
 
     def read(fd, buffers, at):
@@ -342,15 +342,15 @@ def test_a_slow_disk_does_not_let_bytes_pile_up(source, out, monkeypatch, small_
     def write(fd, data, at):
         with lock:
             time.sleep(0.001)
-            moved["written"] += len(data)
-        return pwrite(fd, data, at)
+            moved["written"] += sum(map(len, data))
+        return pwritev(fd, data, at)
 
     monkeypatch.setattr(os, "preadv", read)
-    monkeypatch.setattr(os, "pwrite", write)
+    monkeypatch.setattr(os, "pwritev", write)
     fp8conv.quantize(
         source, out, recipe_file(out.parent, output="fake"), workers=16, max_shard_size="300kB"
     )
-    assert moved["most"] < 16 * 8192 + 70_000 < moved["read"] / 10
+    assert moved["most"] < 16 * 10_240 + 70_000 < moved["read"] / 10
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])

@@ -263,7 +263,7 @@ def test_stacks_that_no_loader_takes_are_kept_and_listed(tmp_path, convert, mode
     fates = convert(config=STACKED | {"model_type": model_type}, base=model_tensors(STACKED))
     assert reason in fates[f"{L0}.mlp.experts.gate_up_proj"]
     assert convert.summary.kept_share > 0.5
-    assert {f"{L0}.mlp.experts", f"{L0}.mlp.experts.0.gate_proj"} <= {
+    assert {f"{L0}.mlp.experts", r"re:(.*\.)?experts\..*"} <= {
         *quantization_config(tmp_path / "out")["ignore"]
     }
 

@@ -35,6 +35,7 @@ MLA = (
     TEXT
     | ROUTED
     | {
+        "topk_method": "noaux_tc",
         "kv_lora_rank": 512,
         "q_lora_rank": 128,
         "qk_rope_head_dim": 64,

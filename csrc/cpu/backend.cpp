@@ -47,6 +47,10 @@ class Cpu final : public Backend {
   // Taller groups would leave threads idle.
   bool one_pass(const Task& task) const override { return threads_ == 1 || task.group_rows <= 128; }
 
+  void wait() override {}
+
+  void copy(void* to, const void* from, int64_t bytes) override { memcpy(to, from, bytes); }
+
   void zero(void* memory, int64_t bytes) override { memset(memory, 0, bytes); }
 
   void find_max(const Task& task, uint32_t* grid) override {

@@ -13,11 +13,9 @@ std::string device_name(int) { absent(); }
 void start(int) { absent(); }
 uintptr_t create_stream(int) { absent(); }
 void destroy_stream(uintptr_t) { absent(); }
-void synchronize(uintptr_t) { absent(); }
 uintptr_t allocate(int64_t) { absent(); }
 void release(uintptr_t) { absent(); }
 void pin(uintptr_t, int64_t) { absent(); }
 void unpin(uintptr_t) { absent(); }
-void copy(uintptr_t, uintptr_t, int64_t, uintptr_t) { absent(); }
 
 }  // namespace fp8conv::cuda

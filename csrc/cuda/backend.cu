@@ -45,6 +45,12 @@ class Gpu final : public Backend {
     return fits_lanes(task) || fits_team(task);
   }
 
+  void wait() override { check(cudaStreamSynchronize(stream_)); }
+
+  void copy(void* to, const void* from, int64_t bytes) override {
+    launch([&] { check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream_)); });
+  }
+
   void zero(void* memory, int64_t bytes) override {
     launch([&] { check(cudaMemsetAsync(memory, 0, bytes, stream_)); });
   }
@@ -139,8 +145,6 @@ uintptr_t create_stream(int device) {
 
 void destroy_stream(uintptr_t stream) { check(cudaStreamDestroy(as_stream(stream))); }
 
-void synchronize(uintptr_t stream) { check(cudaStreamSynchronize(as_stream(stream))); }
-
 uintptr_t allocate(int64_t bytes) {
   void* memory;
   check(cudaMalloc(&memory, bytes));
@@ -154,10 +158,5 @@ void pin(uintptr_t host, int64_t bytes) {
 }
 
 void unpin(uintptr_t host) { check(cudaHostUnregister(reinterpret_cast<void*>(host))); }
-
-void copy(uintptr_t to, uintptr_t from, int64_t bytes, uintptr_t stream) {
-  check(cudaMemcpyAsync(reinterpret_cast<void*>(to), reinterpret_cast<void*>(from), bytes,
-                        cudaMemcpyDefault, as_stream(stream)));
-}
 
 }  // namespace fp8conv::cuda

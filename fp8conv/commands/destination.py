@@ -170,11 +170,7 @@ class Destination:
             left = [(old, new) for old, new in publishing.published if old in staged]
             # Once a new file has its name, all the old ones have gone.
             begun = len(left) < len(publishing.published)
-            moves = [
-                m
-                for m in publishing.retired
-                if not begun and store.file(m[0]) and m[1] not in staged
-            ] + left
+            moves = [m for m in publishing.retired if not begun and store.file(m[0])] + left
         done: list[tuple[str, str]] = []
         try:
             for move in moves:

@@ -10,7 +10,6 @@ from fp8conv.errors import InputError, MachineError
 
 # Source bytes for each core from which a GPU repays its start; docs/performance.md has the method.
 GPU_PAYS_FROM = 1_500_000_000
-HEAD_START_FROM = 8_000_000_000
 
 
 def cores() -> int:
@@ -42,7 +41,7 @@ class Devices:
     def __init__(self, device: str) -> None:
         named = parse_device(device)
         self._auto, self.gpus = named is None, named or []
-        self._why_cpu, self._head_start = "", False
+        self._why_cpu = ""
         self._failure: str | None = None
         self._found, self._started = threading.Event(), threading.Event()
         if self.gpus:
@@ -55,14 +54,13 @@ class Devices:
             if size >= GPU_PAYS_FROM * min(threads, cores()):
                 self.gpus = [0]
                 self._start()
-        self._head_start = size >= HEAD_START_FROM
         if self.gpus and not self._auto:
             self._found.wait()
             self._check()
 
     def lane(self, number: int, size: int) -> Lane | None:
-        """None for the CPU, which also gives a large job a head start while the GPUs start."""
-        if (gpus := self.gpus) and (self._started.is_set() or not self._head_start):
+        """A GPU's lane, or None for the CPU."""
+        if gpus := self.gpus:
             self._started.wait()
             if self._check():
                 return CudaLane(size, gpus[number % len(gpus)])

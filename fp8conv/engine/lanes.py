@@ -5,11 +5,12 @@ import mmap
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 from fp8conv import _native
 from fp8conv._native import view
 from fp8conv.scheme import round_up
-from fp8conv.storage.base import File
+from fp8conv.storage.base import Bytes, File
 
 _HUGE_PAGE = 2 << 20
 
@@ -74,38 +75,32 @@ class _Arena:
 
 
 class Lane:
-    """On the CPU, kernels use host memory as it is. Addresses last until `reset`."""
+    """On the CPU, kernels use host memory as it is. Addresses last until `reset`, and nothing
+    happens before `queue.wait()`."""
 
     def __init__(self, size: int) -> None:
-        self.backend = _native.cpu_backend(1)
-        self._host = self._device = _Arena(Pages, size)
+        self._equip(_native.cpu_backend(1), arena := _Arena(Pages, size), arena)
 
-    def host(self, size: int) -> int:
-        """Memory to read into and `upload`."""
-        return self._host.take(size)
-
-    def scratch(self, size: int) -> int:
-        """Memory for kernels."""
-        return self._device.take(size)
+    def _equip(self, backend: _native.Backend, host: _Arena, device: _Arena) -> None:
+        self.queue, self._arenas = _native.Queue(backend), {host, device}
+        self.host = host.take  # Memory to read into and `upload`.
+        self.scratch = device.take  # Memory for kernels.
 
     def upload(self, host: int, size: int) -> int:
         return host
 
-    def upload_bytes(self, data: bytes | memoryview) -> int:
+    def upload_bytes(self, data: Bytes) -> int:
         host = self.host(len(data))
         view(host, len(data))[:] = data
         return self.upload(host, len(data))
 
     def download(self, address: int, size: int) -> memoryview:
-        """The view holds the bytes once `wait` has returned."""
         return view(address, size)
 
-    def wait(self) -> None:
-        pass
-
     def reset(self) -> None:
-        self._host.reset()
-        self._device.reset()
+        self.queue.clear()
+        for arena in self._arenas:
+            arena.reset()
 
     def close(self) -> None:
         pass
@@ -116,57 +111,60 @@ class CudaLane(Lane):
 
     def __init__(self, size: int, device: int) -> None:
         self._stream = _native.cuda_create_stream(device)
-        self.backend = _native.cuda_backend(device, self._stream)
-        self._host = _Arena(lambda size: _CudaMemory(size, pinned=True), size)
-        self._device = _Arena(lambda size: _CudaMemory(size, pinned=False), size)
+        host, own = (_Arena(partial(_CudaMemory, pinned=pinned), size) for pinned in (True, False))
+        self._equip(_native.cuda_backend(device, self._stream), host, own)
 
     def upload(self, host: int, size: int) -> int:
         address = self.scratch(size)
-        _native.cuda_copy(address, host, size, self._stream)
+        self.queue.copy(address, host, size)
         return address
 
     def download(self, address: int, size: int) -> memoryview:
         host = self.host(size)
-        _native.cuda_copy(host, address, size, self._stream)
+        self.queue.copy(host, address, size)
         return view(host, size)
 
-    def wait(self) -> None:
-        _native.cuda_synchronize(self._stream)
-
     def close(self) -> None:
+        self.queue.clear()
         with suppress(_native.CudaError):
-            self.wait()
+            self.queue.wait()
             _native.cuda_destroy_stream(self._stream)
 
 
 class Worker:
-    """One thread's lanes. Copies, first passes and transposition always take the CPU's: they cost
+    """One thread's lanes. Copies, first passes and transposition always take the CPU: they cost
     less there than the trip to a GPU would, and need not wait for one to start."""
 
-    def __init__(
-        self, size: int, open_lane: Callable[[int], Lane | None], stop: threading.Event
-    ) -> None:
+    def __init__(self, size: int, open_gpu: Callable[[int], Lane | None], stop: threading.Event) -> None:
         self.cpu = Lane(size)
-        self.fetched: list[tuple[File, int, memoryview]] = []  # Ranges read ahead.
-        self._size, self._open_lane, self._stop = size, open_lane, stop
+        self._size, self._open_gpu, self._stop = size, open_gpu, stop
         self._lane: Lane | None = None
+        self._fetched: list[tuple[File, int, int, int]] = []  # A start, an end and an address.
 
     @property
     def lane(self) -> Lane:
         if self._lane is None:
-            self._lane = self._open_lane(self._size)
-            if self._lane:
-                self.cpu = Lane(self._size)  # Gives back the memory of the head start.
-        return self._lane or self.cpu
+            self._lane = self._open_gpu(self._size) or self.cpu
+        return self._lane
 
-    def read_into(self, file: File, offset: int, into: memoryview) -> None:
+    def reset(self, lane: Lane) -> None:
         if self._stop.is_set():
             raise InterruptedError
-        for known, start, data in self.fetched:
-            if known is file and start <= offset <= start + len(data) - len(into):
-                into[:] = data[offset - start : offset - start + len(into)]
-                return
-        file.store.read_into(file, offset, into)
+        self._fetched = []
+        lane.reset()
+
+    def read_ahead(self, lane: Lane, spans: list[tuple[File, int, int]]) -> None:
+        self._fetched = [(file, a, b, self.fetch(lane, file, a, b - a)) for file, a, b in spans]
+
+    def fetch(self, lane: Lane, file: File, offset: int, size: int, to: int = 0) -> int:
+        """The host address of a range of a file: `to`, or one in the lane's memory."""
+        for known, start, end, address in self._fetched:
+            if known is file and start <= offset <= end - size and (offset - start) % 4 == 0:
+                return address + offset - start
+        to = to or lane.host(size)
+        if size:
+            file.store.read_into(file, offset, view(to, size))
+        return to
 
     def close(self) -> None:
         if self._lane:

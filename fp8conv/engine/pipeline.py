@@ -13,10 +13,11 @@ from zlib_ng.zlib_ng import crc32, crc32_combine
 from fp8conv._native import CudaError
 from fp8conv.engine.devices import Devices, cores
 from fp8conv.engine.lanes import Worker
-from fp8conv.engine.stripes import Context, JobResult, JobRun, Step, product_step
+from fp8conv.engine.jobs import Context, JobResult, JobRun, product_step
+from fp8conv.engine.stripes import Stripe, batches, run_batch
 from fp8conv.errors import InputError, MachineError
 from fp8conv.planning.plan import Job, Shard
-from fp8conv.storage.base import File, Sink, WritableStore
+from fp8conv.storage.base import Bytes, Sink, WritableStore
 
 MOST_DEFAULT_WORKERS = 16
 CPU_STRIPE, GPU_STRIPE, REMOTE_STRIPE = 4 << 20, 8 << 20, 8 << 20
@@ -107,27 +108,15 @@ class _ShardRun:
         self._header: bytes | None = None
         self._opening = threading.Lock()
         self._jobs: list[JobRun] = []
-        self.steps = self._batches()
+        self.batches = batches(self._stripes(), run.context.stripe)
 
-    def _batches(self) -> Iterator[Step]:
-        """Small jobs go many to a step."""
+    def _stripes(self) -> Iterator[Stripe]:
         context, shard = self._run.context, self.shard
-        batch: list[JobRun] = []
-        batch_size = 0
         for job in shard.jobs:
-            share, size = job.products[0].share, source_bytes(job)
-            first_pass = context.share(share, shard.sharers[share]) if share else None
-            run = JobRun(job, context, self._write if shard.path else None, first_pass)
+            share = job.products[0].share
+            run = JobRun(job, context, context.share(share, shard.sharers[share]) if share else None)
             self._jobs.append(run)
-            if batch and (batch_size + size > context.stripe or len(batch) >= 256):
-                yield Step(partial(_run_batch, batch), batch_size)
-                batch, batch_size = [], 0
-            if size <= context.stripe:
-                batch.append(run)
-                batch_size += size
-            else:
-                yield from run.steps()
-        yield Step(partial(_run_batch, batch), batch_size)
+            yield from run.stripes()
 
     def open(self) -> bytes:
         with self._opening:
@@ -137,13 +126,23 @@ class _ShardRun:
                     self.sink = store.create(
                         self.shard.path, len(header) + self.shard.size, self._run.streams
                     )
-                    self.sink.write(0, header)
+                    self.sink.write(0, [header])
                 self._header = header
             return self._header
 
-    def _write(self, offset: int, data: bytes | memoryview) -> None:
-        assert self.sink and self._header is not None
-        self.sink.write(len(self._header) + offset, data)
+    def run(self, batch: list[Stripe], worker: Worker) -> None:
+        start, writes = len(self.open()), run_batch(batch, worker)
+        if self.sink is None:
+            return
+        runs: list[tuple[int, list[Bytes]]] = []
+        end = -1
+        for offset, data in sorted(writes, key=lambda write: (write[0], len(write[1]))):
+            if offset != end:
+                runs.append((offset, []))
+            runs[-1][1].append(data)
+            end = offset + len(data)
+        for offset, parts in runs:
+            self.sink.write(start + offset, parts)
 
     def finish(self) -> ShardResult:
         shard, header = self.shard, self.open()
@@ -162,22 +161,6 @@ class _ShardRun:
             self.sink.finish()
             self.sink = None
         return ShardResult(len(header) + shard.size, crc, results, sharers)
-
-
-def _run_batch(batch: list[JobRun], worker: Worker) -> None:
-    """Read neighbouring tensors together where each read costs more than copying it once more."""
-    tensors = [tensor for run in batch for tensor in run.job.inputs if tensor.size]
-    if len(tensors) > 64 or (len(tensors) > 1 and tensors[0].file.store.remote):
-        spans: list[tuple[File, int, int]] = []
-        for tensor in sorted(tensors, key=lambda tensor: (tensor.file.name, tensor.offset)):
-            start, end = tensor.offset, tensor.offset + tensor.size
-            if spans and spans[-1][0] is tensor.file and start - spans[-1][2] <= 1 << 16:
-                start, end = spans[-1][1], max(end, spans.pop()[2])
-            spans.append((tensor.file, start, end))
-        worker.fetched = [(file, a, memoryview(file.read(a, b - a))) for file, a, b in spans]
-    for run in batch:
-        run.run_whole(worker)
-    worker.fetched = []
 
 
 def _urgency(run: _ShardRun) -> tuple[int, int]:
@@ -240,8 +223,8 @@ class _Run:
                 # A worker may be stuck in a sync or on the network. The last one out tidies up.
                 self._changed.wait_for(lambda: not self._running, timeout=0.5)
 
-    def _take(self) -> tuple[_ShardRun, Step | None] | None:
-        """The next step of the least busy open shard, or a shard to finish."""
+    def _take(self) -> tuple[_ShardRun, list[Stripe]] | None:
+        """The next batch of the least busy open shard or, with no batch, a shard to finish."""
         with self._changed:
             while not self._stop.is_set():
                 while self._waiting and len(self._open) < self._window:
@@ -258,14 +241,14 @@ class _Run:
                     self._changed.wait()
                     continue
                 run = min(ready, key=_urgency)
-                if step := next(run.steps, None):
-                    run.left -= step.size
+                if batch := next(run.batches, None):
+                    run.left -= sum([stripe.size for stripe in batch])
                     run.busy += 1
-                    run.band_bytes = step.band_bytes
-                    return run, step
+                    run.band_bytes = batch[-1].band.size if batch[-1].band else 0
+                    return run, batch
                 self._open.remove(run)
                 if not run.busy:
-                    return run, None
+                    return run, []
             return None
 
     def _work(self, number: int) -> None:
@@ -274,13 +257,12 @@ class _Run:
         )
         try:
             while taken := self._take():
-                run, step = taken
-                if step:
-                    run.open()
-                    step.run(worker)
+                run, batch = taken
+                if batch:
+                    run.run(batch, worker)
                     with self._changed:
-                        self._done += step.size
-                        del taken, step  # Lets go of its band.
+                        self._done += sum([stripe.size for stripe in batch])
+                        batch.clear()  # Lets go of its bands.
                         run.busy -= 1
                         self._changed.notify_all()
                         if run.busy or run in self._open:

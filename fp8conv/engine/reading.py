@@ -1,15 +1,13 @@
-"""Gets rows of a source matrix to a lane: read, checksummed, decoded and, if need be, transposed."""
+"""Gets rows of a source matrix to a lane: read, checksummed, decoded and maybe transposed."""
 
 import threading
 import weakref
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
 
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
-from fp8conv import _native
-from fp8conv._native import view
+from fp8conv._native import Task, view
 from fp8conv.checkpoint.header import BITS, Tensor
 from fp8conv.checkpoint.weights import Weight
 from fp8conv.engine.lanes import Lane, Pages, Worker
@@ -17,41 +15,41 @@ from fp8conv.errors import DataError
 from fp8conv.kernels import DTYPES, NON_FINITE, OVERFLOW, REPORT_BYTES, Codec, Report, codec_for
 from fp8conv.planning.plan import Matrix
 
+Piece = tuple[Tensor, int, int]  # With a start and a size, in bytes.
 
-class Checksums:
+
+class Checksums(dict[tuple[str, int], int]):
     """CRC-32s of named byte strings that arrive in pieces, in any order. A piece counts once."""
-
-    def __init__(self) -> None:
-        self._pieces: dict[tuple[str, int], int] = {}
 
     def add(self, name: str, data: bytes | memoryview, following: int) -> None:
         """`following` is how many of the string's bytes come after `data`."""
         crc = crc32(data)
-        self._pieces[name, following] = crc32_combine(crc, 0, following) if following else crc
+        self[name, following] = crc32_combine(crc, 0, following) if following else crc
 
     def totals(self) -> dict[str, int]:
-        totals: dict[str, int] = defaultdict(int)
-        for (name, _), crc in self._pieces.items():
-            totals[name] ^= crc
-        return dict(totals)
+        totals: dict[str, int] = {}
+        for (name, _), crc in self.items():
+            totals[name] = totals.get(name, 0) ^ crc
+        return totals
 
 
 class Shared:
     """Steps to be done once. The workers that need their result do them together."""
 
     def __init__(self, steps: Iterator[Callable[[Worker], None]]) -> None:
-        self._steps, self._running = steps, 0
+        self._steps, self._running, self._done = steps, 0, False
         self._failure: BaseException | None = None
         self._changed = threading.Condition()
 
     def finish(self, worker: Worker) -> None:
-        while True:
+        while not self._done:
             with self._changed:
                 step = None if self._failure else next(self._steps, None)
                 if step is None:
                     self._changed.wait_for(lambda: not self._running)
                     if self._failure:
                         raise self._failure
+                    self._done = True
                     return
                 self._running += 1
             try:
@@ -73,95 +71,81 @@ def row_step(weight: Weight) -> int:
     return (weight.encoding and weight.encoding.scheme.row_step) or 1
 
 
-def new_report(lane: Lane) -> int:
-    report = lane.scratch(REPORT_BYTES)
-    lane.backend.zero(report, REPORT_BYTES)
-    return report
+def pieces_of(weight: Weight, top: int, bottom: int) -> list[Piece]:
+    """What holds these stored rows: the values, or the codes, the scales and any smoothing."""
+    rows, cols = weight.stored_shape
+    row_bytes, encoding = weight.tensor.size // rows, weight.encoding
+    pieces = [(weight.tensor, top * row_bytes, (bottom - top) * row_bytes)]
+    if encoding:
+        scheme = encoding.scheme
+        start = scheme.scale_bytes(top, cols) if scheme.row_step else 0
+        pieces.append((encoding.scales, start, scheme.scale_bytes(bottom - top, cols)))
+        pieces += [(vector, 0, vector.size) for vector in encoding.smoothing]
+    return pieces
+
+
+def read(worker: Worker, lane: Lane, piece: Piece, checksums: Checksums, to: int = 0) -> int:
+    """The host address of a piece, which is `to` if that is given."""
+    tensor, start, size = piece
+    host = worker.fetch(lane, tensor.file, tensor.offset + start, size, to)
+    checksums.add(tensor.name, view(host, size), tensor.size + tensor.after - start - size)
+    return host
 
 
 def raise_fault(report: Report, name: str, dtype: str) -> None:
-    if report.flags:
-        wider = "use a wider dtype" if dtype == "F16" else "use other scales or repair the source"
-        damaged = report.flags != OVERFLOW
+    if report.flags == OVERFLOW:
+        remedy = "use a wider dtype" if dtype == "F16" else "use other scales or repair the source"
+    else:
         remedy = "repair the source" + ", or keep it with a rule" * (report.flags == NON_FINITE)
-        raise DataError(f"{name} {report.fault}; {remedy if damaged else wider}")
+    raise DataError(f"{name} {report.fault}; {remedy}")
 
 
-class Reader:
-    """Reads for one job, and keeps the checksums of what it read."""
+class Rows:
+    """Some rows of a matrix on their way through a lane, with one report for all their kernels."""
 
-    def __init__(self) -> None:
-        self.checksums = Checksums()
+    __slots__ = ("cols", "count", "lane", "report", "worker")
 
-    def read(self, worker: Worker, tensor: Tensor, start: int, size: int, to: int) -> memoryview:
-        data = view(to, size)
-        if size:
-            worker.read_into(tensor.file, tensor.offset + start, data)
-        self.checksums.add(tensor.name, data, tensor.size + tensor.after - start - size)
-        return data
+    def __init__(self, worker: Worker, lane: Lane, count: int, cols: int) -> None:
+        self.worker, self.lane, self.count, self.cols = worker, lane, count, cols
+        self.report = lane.scratch(REPORT_BYTES)
+        lane.queue.zero(self.report, REPORT_BYTES)
 
-    def upload(self, worker: Worker, lane: Lane, tensor: Tensor, start: int, size: int) -> int:
-        host = lane.host(size)
-        self.read(worker, tensor, start, size, host)
-        return lane.upload(host, size)
+    def size(self, dtype: str) -> int:
+        return self.count * self.cols * BITS[dtype] // 8
 
-    def encoded(
-        self, worker: Worker, lane: Lane, weight: Weight, top: int, bottom: int
-    ) -> tuple[Codec, int, int]:
-        """The codec, and the addresses of the codes and the scales, of stored rows."""
-        encoding, cols = weight.encoding, weight.stored_shape[1]
-        assert encoding
-        codec, scheme = codec_for(encoding.scheme, encoding.packed), encoding.scheme
-        pitch, start = codec.pitch(cols), scheme.scale_bytes(top, cols) if scheme.row_step else 0
-        codes = self.upload(worker, lane, weight.tensor, top * pitch, (bottom - top) * pitch)
-        size = scheme.scale_bytes(bottom - top, cols)
-        return codec, codes, self.upload(worker, lane, encoding.scales, start, size)
+    def task(self, codec: Codec, dtype: str, values: int, codes: int = 0, scales: int = 0) -> Task:
+        return codec.task(dtype, self.count, self.cols, values, codes, scales, self.report, True)
+
+    def upload(self, pieces: list[Piece], checksums: Checksums) -> list[int]:
+        worker, lane = self.worker, self.lane
+        return [lane.upload(read(worker, lane, piece, checksums), piece[2]) for piece in pieces]
 
     def values(
-        self,
-        worker: Worker,
-        lane: Lane,
-        weight: Weight,
-        top: int,
-        bottom: int,
-        dtype: str,
-        report: int,
-        to: int = 0,
+        self, weight: Weight, pieces: list[Piece], checksums: Checksums, dtype: str, to: int = 0
     ) -> int:
-        """The address of stored rows as `dtype`, which for a plain weight must be its own. On the
+        """The address of the values as `dtype`, which for a plain weight must be its own. On the
         CPU's lane, `to` can say where."""
-        rows, cols = bottom - top, weight.stored_shape[1]
-        row_bytes = cols * BITS[dtype] // 8
         if weight.encoding is None:
-            host = to or lane.host(rows * row_bytes)
-            self.read(worker, weight.tensor, top * row_bytes, rows * row_bytes, host)
-            return lane.upload(host, rows * row_bytes)
-        codec, codes, scales = self.encoded(worker, lane, weight, top, bottom)
-        values = to or lane.scratch(rows * row_bytes)
-        vectors = [self.upload(worker, lane, v, 0, v.size) for v in weight.encoding.smoothing]
-        decode(lane, codec, dtype, rows, cols, values, codes, scales, report, vectors)
+            host = read(self.worker, self.lane, pieces[0], checksums, to)
+            return self.lane.upload(host, pieces[0][2])
+        return self.decode(codec_of(weight), self.upload(pieces, checksums), dtype, to)
+
+    def decode(self, codec: Codec, parts: list[int], dtype: str, to: int = 0) -> int:
+        """`parts` are the addresses of the codes, the scales and any smoothing vectors."""
+        codes, scales, *smoothing = parts
+        lane, values = self.lane, to or self.lane.scratch(self.size(dtype))
+        decoded = lane.scratch(self.size("F32")) if smoothing else values
+        lane.queue.decode(self.task(codec, "F32" if smoothing else dtype, decoded, codes, scales))
+        if smoothing:
+            lane.queue.smooth(
+                self.task(codec, dtype, values), decoded, smoothing[0], smoothing[1], True
+            )
         return values
 
 
-def decode(
-    lane: Lane,
-    codec: Codec,
-    dtype: str,
-    rows: int,
-    cols: int,
-    values: int,
-    codes: int,
-    scales: int,
-    report: int,
-    smoothing: list[int],
-) -> None:
-    """Fill `values`, undoing the smoothing whose two vectors lie at those addresses, if any."""
-    task = codec.task(dtype, rows, cols, values, codes, scales, report)
-    if not smoothing:
-        return lane.backend.decode(task)
-    smoothed = lane.scratch(rows * cols * 4)
-    lane.backend.decode(codec.task("F32", rows, cols, smoothed, codes, scales, report))
-    lane.backend.smooth(task, smoothed, smoothing[0], smoothing[1], True)
+def codec_of(weight: Weight) -> Codec:
+    assert weight.encoding
+    return codec_for(weight.encoding.scheme, weight.encoding.packed)
 
 
 class Band:
@@ -172,31 +156,30 @@ class Band:
 
     def __init__(
         self,
-        reader: Reader,
         matrix: Matrix,
         dtype: str,
-        left: int,
-        right: int,
+        columns: tuple[int, int],
+        checksums: Checksums,
         stripe: int,
         spare: list[Pages],
     ) -> None:
-        self._dtype, self._item, self._left = dtype, BITS[dtype] // 8, left
-        self._rows, self._cols = sum(w.stored_shape[0] for w in matrix), right - left
+        self._dtype, self._item, self._left = dtype, BITS[dtype] // 8, columns[0]
+        self._rows, self._cols = sum(w.stored_shape[0] for w in matrix), columns[1] - columns[0]
         self.size = self._rows * self._cols * self._item
         try:
             pages = spare.pop()
             pages = pages if self.size <= pages.size <= 4 * self.size else Pages(self.size)
         except IndexError:
             pages = Pages(self.size)
-        self._address = pages.address
+        self._address = address = pages.address
         weakref.finalize(self, spare.append, pages)
 
-        steps, address = [], pages.address
+        steps = []
         for weight in matrix:
             rows, cols = weight.stored_shape
             for top, bottom in row_ranges(rows, cols * self._item, row_step(weight), stripe):
                 steps.append(
-                    partial(_load, reader, weight, dtype, top, bottom, left, right, address)
+                    partial(_load, weight, dtype, (top, bottom), columns, checksums, address)
                 )
                 address += (bottom - top) * self._cols * self._item
         self.loading = Shared(iter(steps))
@@ -204,32 +187,31 @@ class Band:
     def rows(self, lane: Lane, top: int, bottom: int, transposed: bool) -> int:
         """The address of rows of the matrix, or of its transpose, once `loading` has finished."""
         count, item = bottom - top, self._item
-        size = count * (self._rows if transposed else self._cols) * item
+        if not transposed:
+            return lane.upload(self._address + top * self._cols * item, count * self._cols * item)
+        size, first = count * self._rows * item, self._address + (top - self._left) * item
         host = lane.host(size)
-        if transposed:
-            first = self._address + (top - self._left) * item
-            _native.transpose(first, host, self._rows, count, self._cols, DTYPES[self._dtype])
-        else:
-            view(host, size)[:] = view(self._address + top * self._cols * item, size)
+        lane.queue.transpose(first, host, self._rows, count, self._cols, DTYPES[self._dtype])
         return lane.upload(host, size)
 
 
 def _load(
-    reader: Reader,
     weight: Weight,
     dtype: str,
-    top: int,
-    bottom: int,
-    left: int,
-    right: int,
+    span: tuple[int, int],
+    columns: tuple[int, int],
+    checksums: Checksums,
     to: int,
     worker: Worker,
 ) -> None:
     lane, cols, item = worker.cpu, weight.stored_shape[1], BITS[dtype] // 8
-    lane.reset()
-    report, whole = new_report(lane), right - left == cols
-    values = reader.values(worker, lane, weight, top, bottom, dtype, report, to if whole else 0)
-    raise_fault(Report.unpack(view(report, REPORT_BYTES)), weight.name, dtype)
-    width = (right - left) * item
-    for row in range(0 if whole else bottom - top):
-        view(to + row * width, width)[:] = view(values + (row * cols + left) * item, width)
+    worker.reset(lane)
+    rows, width = Rows(worker, lane, span[1] - span[0], cols), (columns[1] - columns[0]) * item
+    whole = width == cols * item
+    values = rows.values(weight, pieces_of(weight, *span), checksums, dtype, to if whole else 0)
+    for row in range(0 if whole else rows.count):
+        lane.queue.copy(to + row * width, values + (row * cols + columns[0]) * item, width)
+    if weight.encoding or not whole:
+        lane.queue.wait()
+        if (report := Report.unpack(view(rows.report, REPORT_BYTES))).flags:
+            raise_fault(report, weight.name, dtype)

@@ -26,7 +26,7 @@ OUTSIDE = Role("outside the repeated layers", loadable=True, renamed=True)
 TIED_HEAD = Role("the output head, tied to the embedding")
 EMBEDDING, ROUTER, HEAD = "an embedding", "an expert router", "the output head"
 _INTERLEAVED = Role("stacked experts with gate and up interleaved, which no loader takes quantized")
-_OTHER_STACK = Role("stacked experts in a layout that no loader is known to take quantized")
+OTHER_STACK = Role("stacked experts in a layout that no loader is known to take quantized")
 _SPLIT = Role(
     "transformers splits or merges it while loading, and would lose its scales", loadable=True
 )
@@ -109,7 +109,7 @@ class Family:
             if "interleaved" in self.stacked
             else LINEAR
             if self.stacked
-            else _OTHER_STACK
+            else OTHER_STACK
         )
 
     def number(self, key: str) -> int | None:
@@ -128,7 +128,7 @@ class Family:
     def stack_role_for(self, module: str) -> Role | None:
         """The role of a 3-D tensor under other names than the usual, if it holds experts."""
         return (
-            _OTHER_STACK if re.search(r"experts|moe\.", module) and "bias" not in module else None
+            OTHER_STACK if re.search(r"experts|moe\.", module) and "bias" not in module else None
         )
 
     def split_axis(self, leaf: str) -> int | None:

@@ -12,7 +12,7 @@ from fp8conv.checkpoint.weights import Weight, module_of, sibling
 from fp8conv.errors import InputError
 from fp8conv.planning import experts
 from fp8conv.planning.conversion import Work, unquantized_config
-from fp8conv.planning.families import LINEAR, Family
+from fp8conv.planning.families import LINEAR, OTHER_STACK, Family
 from fp8conv.planning.parallel import tensor_parallel_sizes
 from fp8conv.planning.plan import Job, Matrix, Product, matrices_of, plain_job
 from fp8conv.planning.selection import Choice, select
@@ -89,14 +89,17 @@ def _require_right_container(source: Checkpoint, target: Target, single_file: bo
 
 def layers_of(choices: list[Choice], family: Family, recipe: Recipe, split: bool) -> Layers:
     quantized: dict[Scheme, list[str]] = defaultdict(list)
-    kept, renamed, has_experts = [], [], False
+    kept, renamed, stacks, has_experts = [], [], [], False
     for choice in choices:
         modules = [choice.module]
-        if choice.stack:
+        if choice.stack and split and choice.role is LINEAR:
             count = range(choice.weight.shape[0])
-            singles = [name for i in count for name in experts.single_names(choice.weight, i)]
-            unsplit = [choice.module.rpartition(".")[0], choice.module]
-            modules = singles if split and choice.role is LINEAR else unsplit + singles
+            modules = [name for i in count for name in experts.single_names(choice.weight, i)]
+        elif not choice.scheme and (choice.stack or choice.role is OTHER_STACK):
+            # Engines build one module for all of a layer's experts, and name its parts variously.
+            parent = choice.module.rpartition(".")[0].removesuffix(".experts")
+            modules += [f"{parent}.experts"]
+            stacks.append(f"{parent}.experts.")
         if choice.scheme:
             quantized[choice.scheme] += modules
             has_experts = has_experts or ".experts." in choice.module
@@ -108,6 +111,7 @@ def layers_of(choices: list[Choice], family: Family, recipe: Recipe, split: bool
     tied = [head for head in family.heads if head not in present]
     kept = list(dict.fromkeys(kept + tied))
     renamed += tied
+    aliases = family.renamed + (stacks if has_experts else ["experts."] * bool(stacks))
     if all(modules[0].startswith("model.layers.") for modules in quantized.values()):
         renamed = [
             module for module in renamed if module != "lm_head"
@@ -116,7 +120,7 @@ def layers_of(choices: list[Choice], family: Family, recipe: Recipe, split: bool
         quantized,
         kept,
         renamed,
-        family.renamed,
+        aliases,
         recipe.activations,
         has_experts,
         family.encoder_decoder,

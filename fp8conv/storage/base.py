@@ -11,6 +11,7 @@ from fp8conv.errors import InputError, MachineError
 
 WORK_SUFFIX = ".fp8conv-work"  # Ends the name of the folder where an output is put together.
 _COPY_BYTES = 64 << 20
+Bytes = bytes | memoryview
 
 
 class File(Struct, frozen=True, eq=False):
@@ -67,7 +68,8 @@ class Sink(ABC):
     backlog = 0  # Bytes held in memory until their turn comes.
 
     @abstractmethod
-    def write(self, offset: int, data: bytes | memoryview) -> None: ...
+    def write(self, offset: int, parts: list[Bytes]) -> None:
+        """`parts` lie one after another. The caller may reuse their memory afterwards."""
 
     @abstractmethod
     def finish(self) -> None: ...
@@ -111,7 +113,7 @@ class WritableStore(Store):
         sink = self.create(name, size)
         try:
             for offset, data in parts:
-                sink.write(offset, memoryview(data))
+                sink.write(offset, [memoryview(data)])
             sink.finish()
         except BaseException:
             sink.abandon()

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from urllib.parse import unquote, urlsplit
 
 from fp8conv.errors import InputError, MachineError, missing_extra, redact
-from fp8conv.storage.base import File, Sink, WritableStore
+from fp8conv.storage.base import Bytes, File, Sink, WritableStore
 
 try:
     import obstore
@@ -161,14 +161,11 @@ class _Upload(Sink):
         self._early: dict[int, bytes] = {}
         self._lock = threading.Lock()
 
-    def write(self, offset: int, data: bytes | memoryview) -> None:
-        if not data:
+    def write(self, offset: int, parts: list[Bytes]) -> None:
+        part: bytes | None = b"".join(parts)  # A copy: obstore keeps what it is given.
+        if not part:
             return
-        part: bytes | None = bytes(
-            data
-        )  # obstore keeps what it is given, and callers reuse theirs.
         with self._lock, self._store._using("write", self._name):
-            assert part
             self._early[offset] = part
             self.backlog += len(part)
             while part := self._early.pop(self._position, None):

@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from fp8conv.errors import Fp8convError, InputError, MachineError
-from fp8conv.storage.base import WORK_SUFFIX, File, Sink, WritableStore
+from fp8conv.storage.base import WORK_SUFFIX, Bytes, File, Sink, WritableStore
 
 _USERS_FAULT = {
     errno.EACCES,
@@ -231,14 +231,18 @@ class _LocalSink(Sink):
     def __init__(self, fd: int, name: str, sync: bool) -> None:
         self._fd, self._name, self._sync = fd, name, sync
 
-    def write(self, offset: int, data: bytes | memoryview) -> None:
-        done = 0
+    def write(self, offset: int, parts: list[Bytes]) -> None:
+        done, left = 0, [part for part in reversed(parts) if part]
         try:
-            while done < len(data):
-                count = os.pwrite(self._fd, data[done:], offset + done)
+            while left:
+                count = os.pwritev(self._fd, left[:-1025:-1], offset + done)  # 1024 is the limit.
                 if not count:
                     raise OSError(errno.EIO, "nothing was written")
                 done += count
+                while left and count >= len(left[-1]):
+                    count -= len(left.pop())
+                if count:
+                    left[-1] = left[-1][count:]
         except OSError as error:
             raise _failure("write", self._name, error) from error
         if self._sync and done >= 1 << 18:  # Keep the disk busy now, so that fsync has little left.

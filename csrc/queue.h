@@ -1,0 +1,60 @@
+// A backend that only notes its calls, and makes them all in `wait`. The pipeline's threads then
+// give up Python's lock once for a whole batch: handing it over costs more than a small kernel.
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <utility>
+
+#include "backend.h"
+
+namespace fp8conv {
+
+class Queue final : public Backend {
+ public:
+  explicit Queue(Backend& inner) : inner_(inner) {}
+
+  bool queues() const override { return true; }
+  bool one_pass(const Task& task) const override { return inner_.one_pass(task); }
+
+  void zero(void* memory, int64_t bytes) override { later(&Backend::zero, memory, bytes); }
+  void copy(void* to, const void* from, int64_t bytes) override { later(&Backend::copy, to, from, bytes); }
+  void find_max(const Task& task, uint32_t* grid) override { later(&Backend::find_max, task, grid); }
+  void make_scales(const Task& task, const uint32_t* grid, float qmax) override { later(&Backend::make_scales, task, grid, qmax); }
+  void encode(const Task& task) override { later(&Backend::encode, task); }
+  void decode(const Task& task) override { later(&Backend::decode, task); }
+  void compare(const Task& task, Tolerance tolerance) override { later(&Backend::compare, task, tolerance); }
+
+  void encode_transposed(const Task& columns, const Task* rows) override {
+    calls_.push_back([this, columns, rows = rows ? std::optional(*rows) : std::nullopt] {
+      inner_.encode_transposed(columns, rows ? &*rows : nullptr);
+    });
+  }
+
+  void smooth(const Task& task, float* smoothed, const float* shift, const float* factor, bool undo) override {
+    later(&Backend::smooth, task, smoothed, shift, factor, undo);
+  }
+
+  // On the CPU, between host addresses, whatever the backend.
+  void transpose(const void* in, void* out, int64_t rows, int64_t cols, int64_t pitch, Dtype dtype) {
+    calls_.push_back([=] { fp8conv::transpose(in, out, rows, cols, pitch, dtype); });
+  }
+
+  void wait() override {
+    for (const auto& call : std::exchange(calls_, {})) call();
+    inner_.wait();
+  }
+
+  void clear() { calls_.clear(); }
+
+ private:
+  template <class Method, class... Arguments>
+  void later(Method method, Arguments... arguments) {
+    calls_.push_back([=] { (inner_.*method)(arguments...); });
+  }
+
+  Backend& inner_;
+  std::vector<std::function<void()>> calls_;
+};
+
+}  // namespace fp8conv
