@@ -24,8 +24,8 @@ endfunction()
 
 add_instruction_set(baseline)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  add_instruction_set(avx2 -mavx2)
-  add_instruction_set(avx512 -mavx512bw -mavx512vl -mavx512dq -mprefer-vector-width=512)
+  add_instruction_set(avx2 -mavx2 -mfma)
+  add_instruction_set(avx512 -mfma -mavx512bw -mavx512vl -mavx512dq -mprefer-vector-width=512)
 endif()
 
 option(FP8CONV_CUDA "Build the CUDA kernels (Linux only)" ON)

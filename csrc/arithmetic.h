@@ -103,10 +103,10 @@ struct Wide<Dtype::bf16> {
   using Bits = uint16_t;
   static constexpr Bits kMask = 0x7FFF, kInf = 0x7F80;
   static INLINE float widen(Bits bits) { return from_bits(uint32_t(bits) << 16); }
+  // Only a NaN with every fraction bit set could carry, and only a flagged scale brings one.
   static INLINE Bits narrow(float x) {
     const uint32_t bits = to_bits(x);
-    const uint32_t nearest = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16;
-    return Bits(select(int32_t(magnitude(x)) > int32_t(kInfinity), kMask, nearest));
+    return Bits((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16);
   }
 };
 
@@ -138,12 +138,20 @@ struct Narrow {
   using Type = Minifloat<kE5m2 ? 2 : 3, kE5m2 ? 15 : kFnuz ? 8 : 7>;
   static constexpr float kMax = largest_code(E);
 
+  static INLINE uint32_t encode_size(uint32_t size, float& rounded) {
+    return Type::encode(from_bits(lesser(size, to_bits(kMax))), rounded);
+  }
+
+  // The sign is the top bit of `top`. fnuz has no negative zero: that code is its NaN.
+  static INLINE uint8_t with_sign(uint8_t code, uint8_t top) {
+    return code | (top & (kFnuz && code == 0 ? 0 : 0x80));
+  }
+
   static INLINE uint32_t encode(float v, const Format&, float& rounded) {
-    const uint32_t code = Type::encode(from_bits(lesser(magnitude(v), to_bits(kMax))), rounded);
-    uint32_t sign = to_bits(v) & ~kMagnitude;
-    if (kFnuz) sign = select(code == 0, 0, sign);  // Its negative zero is its NaN.
-    rounded = from_bits(to_bits(rounded) | sign);
-    return code | (sign >> 24);
+    const uint8_t code =
+        with_sign(uint8_t(encode_size(magnitude(v), rounded)), uint8_t(to_bits(v) >> 24));
+    rounded = from_bits(to_bits(rounded) | uint32_t(code & 0x80) << 24);
+    return code;
   }
 
   static INLINE float decode(uint32_t code, const Format&) {
@@ -168,7 +176,12 @@ struct Narrow<Element::int8> {
     const float bounded = lesser(greater(v, format.lower), format.upper);
 #endif
     // Setting the last bit moves a tie, and nothing else, past the halfway point.
-    const float sum = from_bits(to_bits(bounded) | format.ties_away) + kMagic;
+    return encode_within(from_bits(to_bits(bounded) | format.ties_away), rounded);
+  }
+
+  // For a value within the bounds, with ties to even.
+  static INLINE uint32_t encode_within(float v, float& rounded) {
+    const float sum = v + kMagic;
     rounded = sum - kMagic;
     return to_bits(sum);
   }
@@ -236,7 +249,8 @@ INLINE uint32_t fetch_scale(const Task& task, uint32_t row, uint32_t col) {
   const int64_t at = scale_index(task, row, col);
   const ScaleType type = task.format.scale;
   if (type == ScaleType::e8m0) return static_cast<const uint8_t*>(task.scales)[at];
-  if (type == ScaleType::bf16 || type == ScaleType::f16) return static_cast<const uint16_t*>(task.scales)[at];
+  if (type == ScaleType::bf16 || type == ScaleType::f16)
+    return static_cast<const uint16_t*>(task.scales)[at];
   return static_cast<const uint32_t*>(task.scales)[at];
 }
 

@@ -82,9 +82,11 @@ void bind_task(nb::module_& m) {
                       at(scales),
                       at<Report>(report),
                       false,
+                      false,
                       measure};
            })
       .def_rw("given", &Task::given)
+      .def_rw("fitted", &Task::fitted)
       .def_prop_ro("groups", [](const Task& task) { return task.grid_rows * task.grid_cols; });
 }
 
@@ -131,8 +133,11 @@ void bind_backend(nb::module_& m) {
 void bind_queue(nb::module_& m) {
   nb::class_<Queue, Backend>(m, "Queue")
       .def(nb::init<Backend&>(), nb::keep_alive<1, 2>())
-      .def("copy", [](Queue& q, uintptr_t to, uintptr_t from, int64_t bytes) { q.copy(at(to), at(from), bytes); })
-      .def("transpose", [](Queue& q, uintptr_t in, uintptr_t out, int64_t rows, int64_t cols, int64_t pitch, Dtype dtype) { q.transpose(at(in), at(out), rows, cols, pitch, dtype); })
+      .def("copy", [](Queue& q, uintptr_t to, uintptr_t from,
+                      int64_t bytes) { q.copy(at(to), at(from), bytes); })
+      .def("transpose",
+           [](Queue& q, uintptr_t in, uintptr_t out, int64_t rows, int64_t cols, int64_t pitch,
+              Dtype dtype) { q.transpose(at(in), at(out), rows, cols, pitch, dtype); })
       .def("wait", &Queue::wait, nb::call_guard<nb::gil_scoped_release>())
       .def("clear", &Queue::clear);
 }

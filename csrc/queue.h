@@ -18,12 +18,20 @@ class Queue final : public Backend {
   bool one_pass(const Task& task) const override { return inner_.one_pass(task); }
 
   void zero(void* memory, int64_t bytes) override { later(&Backend::zero, memory, bytes); }
-  void copy(void* to, const void* from, int64_t bytes) override { later(&Backend::copy, to, from, bytes); }
-  void find_max(const Task& task, uint32_t* grid) override { later(&Backend::find_max, task, grid); }
-  void make_scales(const Task& task, const uint32_t* grid, float qmax) override { later(&Backend::make_scales, task, grid, qmax); }
+  void copy(void* to, const void* from, int64_t bytes) override {
+    later(&Backend::copy, to, from, bytes);
+  }
+  void find_max(const Task& task, uint32_t* grid) override {
+    later(&Backend::find_max, task, grid);
+  }
+  void make_scales(const Task& task, const uint32_t* grid, float qmax) override {
+    later(&Backend::make_scales, task, grid, qmax);
+  }
   void encode(const Task& task) override { later(&Backend::encode, task); }
   void decode(const Task& task) override { later(&Backend::decode, task); }
-  void compare(const Task& task, Tolerance tolerance) override { later(&Backend::compare, task, tolerance); }
+  void compare(const Task& task, Tolerance tolerance) override {
+    later(&Backend::compare, task, tolerance);
+  }
 
   void encode_transposed(const Task& columns, const Task* rows) override {
     calls_.push_back([this, columns, rows = rows ? std::optional(*rows) : std::nullopt] {
@@ -31,12 +39,14 @@ class Queue final : public Backend {
     });
   }
 
-  void smooth(const Task& task, float* smoothed, const float* shift, const float* factor, bool undo) override {
+  void smooth(const Task& task, float* smoothed, const float* shift, const float* factor,
+              bool undo) override {
     later(&Backend::smooth, task, smoothed, shift, factor, undo);
   }
 
   // On the CPU, between host addresses, whatever the backend.
-  void transpose(const void* in, void* out, int64_t rows, int64_t cols, int64_t pitch, Dtype dtype) {
+  void transpose(const void* in, void* out, int64_t rows, int64_t cols, int64_t pitch,
+                 Dtype dtype) {
     calls_.push_back([=] { fp8conv::transpose(in, out, rows, cols, pitch, dtype); });
   }
 

@@ -65,6 +65,7 @@ struct Task {
   void* scales;
   Report* report;
   bool given;    // Read the scales instead of computing them.
+  bool fitted;   // Given scales that were made from these values' maxima.
   bool measure;  // Sum the error into the report.
 };
 

@@ -25,6 +25,7 @@ class Format:
 
 class Task:
     given: bool
+    fitted: bool
     @property
     def groups(self) -> int: ...
     def __init__(

@@ -116,7 +116,7 @@ class Codec:
             backend.zero(grid, 4 * task.groups)
             backend.find_max(task, grid)
             backend.make_scales(task, grid, QMAX[self.scheme.dtype])
-            task.given = True
+            task.given = task.fitted = True
         backend.encode(task)
 
 

@@ -19,7 +19,8 @@ std::vector<InstructionSet> supported() {
   if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
       __builtin_cpu_supports("avx512dq"))
     sets.emplace_back("avx512", &kernels_avx512);
-  if (__builtin_cpu_supports("avx2")) sets.emplace_back("avx2", &kernels_avx2);
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
+    sets.emplace_back("avx2", &kernels_avx2);
 #endif
   sets.emplace_back("baseline", &kernels_baseline);
   return sets;

@@ -108,6 +108,7 @@ INLINE float unit_factor(float scale) {
 struct Scales {
   alignas(64) float of[kRun];
   float factor;  // unit_factor of the largest.
+  bool may_clip;
 
   // `scale(i)` gives the scale of the block's i-th group.
   template <class F>
@@ -159,36 +160,60 @@ void add_errors(Report& report, float signal, float noise, uint32_t worst, float
   report.max_error = greater(report.max_error, worst);
 }
 
+// Error sums are no part of the output, so they may round as the instruction set likes.
+INLINE float plus_square(float sum, float x) {
+#ifdef __FP_FAST_FMAF
+  return __builtin_fmaf(x, x, sum);
+#else
+  return sum + x * x;
+#endif
+}
+
+// All that can be done on narrow integers, many more to a vector, is left to the second loop: that
+// includes the signs of the FP8 types, whose magnitudes alone go through the first.
 template <Dtype D, Element E, bool kMeasure>
 void encode_run(const Bits<D>* __restrict x, const Scales& scales, uint8_t* __restrict codes,
                 int count, const Format format, Report& report) {
+  constexpr bool kSigned = E == Element::int8;
   alignas(64) uint32_t wide[kRun];
   const float factor = scales.factor;
   float signal = 0, noise = 0;
-  uint32_t worst = 0, reach = 0, underflowed = 0;
-#pragma omp simd reduction(+ : signal, noise, underflowed) reduction(max : worst, reach)
+  uint32_t worst = 0;
+#pragma omp simd reduction(+ : signal, noise) reduction(max : worst)
   for (int i = 0; i < count; ++i) {
-    const float value = Wide<D>::widen(x[i]), v = value / scales.of[i];
+    const float value = Wide<D>::widen(kSigned ? x[i] : x[i] & Wide<D>::kMask);
     float rounded;
-    wide[i] = Narrow<E>::encode(v, format, rounded);
+    if constexpr (kSigned)
+      wide[i] = Narrow<E>::encode(value / scales.of[i], format, rounded);
+    else
+      wide[i] = Narrow<E>::encode_size(to_bits(value / scales.of[i]), rounded);
     if constexpr (kMeasure) {
       const float error = rounded * scales.of[i] - value;
-      signal += (value * factor) * (value * factor);
-      noise += (error * factor) * (error * factor);
+      signal = plus_square(signal, value * factor);
+      noise = plus_square(noise, error * factor);
       worst = greater(worst, magnitude(error));
-      reach = greater(reach, magnitude(v));
-      underflowed += (rounded == 0) & (value != 0);
     }
   }
-  for (int i = 0; i < count; ++i) codes[i] = uint8_t(wide[i]) ^ uint8_t(format.flip);
+  Bits<D> most = 0;
+  uint16_t underflowed = 0;
+  for (int i = 0; i < count; ++i) {
+    const Bits<D> size = x[i] & Wide<D>::kMask;
+    const uint8_t code = uint8_t(wide[i]);
+    most = greater(most, size);
+    underflowed += (code == 0) & (size != 0);
+    if constexpr (kSigned)
+      codes[i] = code ^ uint8_t(format.flip);
+    else
+      codes[i] = Narrow<E>::with_sign(code, uint8_t(x[i] >> (8 * sizeof(Bits<D>) - 8)));
+  }
 
-  if (to_bits(Wide<D>::widen(largest<D>(x, count))) >= kLarge)
+  if (to_bits(Wide<D>::widen(most)) >= kLarge)
     for (int i = 0; i < count; ++i)
       report.flags |= check_large<E>(Wide<D>::widen(x[i]), scales.of[i], format);
   if constexpr (kMeasure) {
     add_errors(report, signal, noise, worst, factor);
     report.underflowed += underflowed;
-    if (is_clipped(from_bits(reach), format) || is_clipped(-from_bits(reach), format)) {
+    if (scales.may_clip) {
       uint32_t clipped = 0;
       for (int i = 0; i < count; ++i)
         clipped += is_clipped(Wide<D>::widen(x[i]) / scales.of[i], format);
@@ -202,6 +227,9 @@ void encode(const Task& task, int64_t first, int64_t last) {
     constexpr Dtype D = d();
     const auto run = task.measure ? encode_run<D, e(), true> : encode_run<D, e(), false>;
     Scales scales;
+    const float qmax = largest_code(e());
+    const bool bounded = task.format.upper < qmax || task.format.lower > -qmax;
+    scales.may_clip = (task.given && !task.fitted) || task.format.floor || bounded;
     for_each_block(task, first, last, task.pitch, [&](auto top, auto bottom, auto col, int count) {
       const int real = int(real_columns(task, col, count));
       if (task.given)

@@ -41,9 +41,7 @@ class Gpu final : public Backend {
 
   bool queues() const override { return true; }
 
-  bool one_pass(const Task& task) const override {
-    return fits_lanes(task) || fits_team(task);
-  }
+  bool one_pass(const Task& task) const override { return fits_lanes(task) || fits_team(task); }
 
   void wait() override { check(cudaStreamSynchronize(stream_)); }
 

@@ -49,7 +49,9 @@ struct Packed {
       words[w] = __funnelshift_rc(words[w], w + 1 < kWords ? words[w + 1] : item, 8 * sizeof(T));
   }
 
-  static DEVICE int misalignment(const T* at) { return reinterpret_cast<uintptr_t>(at) % kAlignment; }
+  static DEVICE int misalignment(const T* at) {
+    return reinterpret_cast<uintptr_t>(at) % kAlignment;
+  }
   static DEVICE bool whole(const T* at, int count) { return count >= N && !misalignment(at); }
 
   // `inner` says that the memory just before and after the chunk may be read.
@@ -71,7 +73,8 @@ struct Packed {
     if constexpr (kWords == kVector) {
       const unsigned lanes = __activemask(), lane = threadIdx.x % 32;
       const uintptr_t own = count >= N ? reinterpret_cast<uintptr_t>(at) : 0;
-      const bool follows = (__shfl_up_sync(lanes, own, 1) + kAlignment == own) & (lanes << 1 >> lane & 1);
+      const bool follows =
+          (__shfl_up_sync(lanes, own, 1) + kAlignment == own) & (lanes << 1 >> lane & 1);
       const unsigned followers = __ballot_sync(lanes, follows);
       uint32_t window[2 * kWords];
 #pragma unroll
@@ -116,7 +119,8 @@ struct Packed {
 #pragma unroll
     for (int step = kVector / 2; step; step /= 2)
 #pragma unroll
-      for (int w = 0; w < kWords + step; ++w) window[w] = skip & 4 * step ? window[w + step] : window[w];
+      for (int w = 0; w < kWords + step; ++w)
+        window[w] = skip & 4 * step ? window[w + step] : window[w];
 #pragma unroll
     for (int w = 0; w < kWords; ++w) words[w] = __funnelshift_r(window[w], window[w + 1], 8 * skip);
   }
@@ -238,6 +242,8 @@ struct Codes : Packed<uint8_t, N> {
   }
 
   // Sets word `w` from four values over their scales, and gives the values of the four codes.
+  // `kPlain` promises that none clips and that ties go to even.
+  template <bool kPlain>
   DEVICE void encode(int w, const float (&v)[4], const Format& format, float (&rounded)[4]) {
     if constexpr (kHardware) {
       words[w] = encode_word(v);
@@ -245,7 +251,10 @@ struct Codes : Packed<uint8_t, N> {
     } else {
       uint32_t c[4];
 #pragma unroll
-      for (int i = 0; i < 4; ++i) c[i] = Narrow<E>::encode(v[i], format, rounded[i]);
+      for (int i = 0; i < 4; ++i) {
+ if constexpr (kPlain) c[i] = Narrow<E>::encode_within(v[i], rounded[i]);
+ else c[i] = Narrow<E>::encode(v[i], format, rounded[i]);
+}
       words[w] = __byte_perm(__byte_perm(c[0], c[1], 0x40), __byte_perm(c[2], c[3], 0x40), 0x5410);
       if constexpr (E == Element::int8) words[w] ^= format.flip * 0x01010101;
     }

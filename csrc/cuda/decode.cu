@@ -27,7 +27,9 @@ __global__ void __launch_bounds__(kThreads, 4)
   uint32_t stored[kChunks];  // All are asked for before any is used, so that the waits overlap.
 #pragma unroll
   for (int c = 0; kUniform && c < kChunks; ++c)
-    if (count[c]) stored[c] = fetch_scale(task, chunks.group_rows.quotient(row[c]), chunks.group_cols.quotient(col[c]));
+    if (count[c])
+      stored[c] =
+          fetch_scale(task, chunks.group_rows.quotient(row[c]), chunks.group_cols.quotient(col[c]));
   float scale[8];
 #pragma unroll
   for (int c = 0; c < kChunks; ++c) {

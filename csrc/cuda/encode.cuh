@@ -79,7 +79,7 @@ struct Divisor {
 
 // Values and scales of ordinary size. `divisor(i)` belongs to item i, and `may_clip` is false only
 // if nothing clips.
-template <Element E, bool kMeasure, Dtype D, int N, class F>
+template <Element E, bool kMeasure, bool kPlain = false, Dtype D, int N, class F>
 DEVICE Codes<E, N> encode_quickly(const Values<D, N>& x, F&& divisor, bool may_clip,
                                   const Format& format, Tally& tally) {
   Codes<E, N> codes;
@@ -89,7 +89,7 @@ DEVICE Codes<E, N> encode_quickly(const Values<D, N>& x, F&& divisor, bool may_c
     float v[4], rounded[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) v[i] = divisor(4 * w + i).divide(x[4 * w + i]);
-    codes.encode(w, v, format, rounded);
+    codes.template encode<kPlain>(w, v, format, rounded);
 #pragma unroll
     for (int i = 0; kMeasure && i < 4; ++i) {
       const float value = x[4 * w + i], error = rounded[i] * divisor(4 * w + i).scale - value;
@@ -140,15 +140,20 @@ struct Encoder {
 
   // Zeros get the same codes from any scale, and 1 keeps them off the slow path.
   DEVICE Encoder(uint32_t amax, float scale, const Format& format)
-      : divisor(Divisor::of(amax ? scale : 1)), quick(Divisor::takes(divisor.scale) && Divisor::takes_values(amax)) {
+      : divisor(Divisor::of(amax ? scale : 1)),
+        quick(Divisor::takes(divisor.scale) && Divisor::takes_values(amax)) {
     const float most = divisor.divide(from_bits(amax));
     may_clip = is_clipped(most, format) || is_clipped(-most, format);
   }
 
   template <Element E, bool kMeasure, Dtype D>
   DEVICE Codes<E, 16> encode(const Values<D, 16>& x, const Format& format, Tally& tally) const {
-    if (!quick) return encode_slowly<E, kMeasure>(x, [&](int) { return divisor.scale; }, format, tally);
-    return encode_quickly<E, kMeasure>(x, [&](int) { return divisor; }, may_clip, format, tally);
+    if (!quick)
+      return encode_slowly<E, kMeasure>(x, [&](int) { return divisor.scale; }, format, tally);
+    const auto same = [&](int) { return divisor; };
+    if constexpr (E == Element::int8)
+      if (!may_clip && !format.ties_away) return encode_quickly<E, kMeasure, true>(x, same, false, format, tally);
+    return encode_quickly<E, kMeasure>(x, same, may_clip, format, tally);
   }
 };
 

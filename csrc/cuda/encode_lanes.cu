@@ -31,7 +31,8 @@ DEVICE void encode_among(int lanes, const Values<D, 16>& values, const Task& tas
     scale = chunks.scale(task, row, col, tally.flags);
   }
   if (task.codes)
-    Encoder(own, scale, task.format).encode<E, kMeasure>(values, task.format, tally)
+    Encoder(own, scale, task.format)
+        .encode<E, kMeasure>(values, task.format, tally)
         .store(offset(task.codes, row, task.pitch, col), int(task.pitch) - col);
 }
 

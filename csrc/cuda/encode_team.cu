@@ -16,7 +16,8 @@ int64_t group_bytes(const Task& task) {
 
 template <Dtype D, Element E, bool kMeasure>
 __global__ void __launch_bounds__(2 * kThreads, kMeasure ? 2 : 3)
-    team_kernel(const Task task, const Divider grid_cols, const Divider per_row, const uint32_t groups) {
+    team_kernel(const Task task, const Divider grid_cols, const Divider per_row,
+                const uint32_t groups) {
   constexpr int kPieces = size_of(D), kPerPiece = 16 / kPieces;  // A chunk is 16 values.
   using Piece = Values<D, kPerPiece>;
   extern __shared__ uint4 held[];
@@ -31,7 +32,8 @@ __global__ void __launch_bounds__(2 * kThreads, kMeasure ? 2 : 3)
 
 #pragma unroll 1
     for (int i = threadIdx.x; i < chunks * kPieces; i += blockDim.x) {
-      const int down = per_row.quotient(i / kPieces), col = i * kPerPiece - down * per_row.divisor * 16;
+      const int down = per_row.quotient(i / kPieces),
+                col = i * kPerPiece - down * per_row.divisor * 16;
       const auto* from = Piece::address(task, top + down, left + col);
       if (Piece::whole(from, width - col)) {
         __pipeline_memcpy_async(held + i, from, 16);
@@ -46,7 +48,8 @@ __global__ void __launch_bounds__(2 * kThreads, kMeasure ? 2 : 3)
 
     Piece most{};
 #pragma unroll 4
-    for (int i = threadIdx.x; i < chunks * kPieces; i += blockDim.x) most.raise(reinterpret<Piece>(held[i]));
+    for (int i = threadIdx.x; i < chunks * kPieces; i += blockDim.x)
+      most.raise(reinterpret<Piece>(held[i]));
     const int lane = threadIdx.x % 32;
     const uint32_t warp_amax = __reduce_max_sync(kWarp, most.amax());
     if (lane == 0) maxima[threadIdx.x / 32] = warp_amax;
@@ -59,7 +62,9 @@ __global__ void __launch_bounds__(2 * kThreads, kMeasure ? 2 : 3)
     const int padded_width = min(int(task.group_cols), int(task.pitch) - left);
 #pragma unroll 1
     for (int i = threadIdx.x; task.codes && i < chunks; i += blockDim.x) {
-      struct { uint4 pieces[kPieces]; } chunk;
+      struct {
+        uint4 pieces[kPieces];
+      } chunk;
 #pragma unroll
       for (int piece = 0; piece < kPieces; ++piece) chunk.pieces[piece] = held[i * kPieces + piece];
       const int down = per_row.quotient(i), col = (i - down * per_row.divisor) * 16;
@@ -73,17 +78,22 @@ __global__ void __launch_bounds__(2 * kThreads, kMeasure ? 2 : 3)
 
 }  // namespace
 
-bool fits_team(const Task& task) { return task.group_cols >= 16 && group_bytes(task) <= kMostBytes; }
+bool fits_team(const Task& task) {
+  return task.group_cols >= 16 && group_bytes(task) <= kMostBytes;
+}
 
 void encode_team(const Task& task, cudaStream_t stream) {
   const Divider per_row(ceil_div(task.group_cols, 16)), grid_cols(task.grid_cols);
   const int bytes = int(group_bytes(task));
-  const unsigned threads = std::min<unsigned>(ceil_div(bytes, 32 * kBytesPerThread) * 32, 2 * kThreads);
+  const unsigned threads =
+      std::min<unsigned>(ceil_div(bytes, 32 * kBytesPerThread) * 32, 2 * kThreads);
   const uint32_t groups = countable(task.grid_rows * task.grid_cols);
   with_types_and_measure(task, [&](auto d, auto e, auto measure) {
     const auto kernel = team_kernel<d(), e(), measure()>;
-    if (bytes > 40 << 10) cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kMostBytes);
-    kernel<<<blocks_for(groups, task.measure), threads, bytes, stream>>>(task, grid_cols, per_row, groups);
+    if (bytes > 40 << 10)
+      cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kMostBytes);
+    kernel<<<blocks_for(groups, task.measure), threads, bytes, stream>>>(task, grid_cols, per_row,
+                                                                         groups);
   });
 }
 

@@ -92,9 +92,8 @@ __global__ void __launch_bounds__(kThreads, 4)
     const Tiles::Tile tile = tiles.locate(task, index);
     const int first = threadIdx.x % 32 * 8;
     Values<D, 8> most{};
-    Tiles::walk<D>(task, tile, tile.left + first, [&](const Values<D, 8>& values, int) {
-most.raise(values);
-    });
+    Tiles::walk<D>(task, tile, tile.left + first,
+                   [&](const Values<D, 8>& values, int) { most.raise(values); });
 #pragma unroll
     for (int i = 0; i < 8; ++i) maxima[threadIdx.x / 32][first + i] = magnitude(most[i]);
     __syncthreads();

@@ -178,7 +178,7 @@ class KernelStripe(Stripe):
         if part.maxima or product.given is not None:
             grid, qmax = self._known_scales(scheme)
             queue.make_scales(task, lane.upload_bytes(grid), qmax)
-            task.given = True
+            task.given, task.fitted = True, product.given is None
         codec.quantize(queue, task, lane.scratch)
 
         if product.action == "fake":
