@@ -53,9 +53,9 @@ def main() -> None:
         if "start-up" in options.suites:
             table(bench.start_up(), options.log)
         if "s3" in options.suites:
-            from bench import s3
+            from bench.s3 import run
 
-            table(s3.run(bench), options.log)
+            table(run(bench), options.log)
         if "kernels" in options.suites:
             from bench import kernels
 

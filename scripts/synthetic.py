@@ -90,9 +90,9 @@ def write(
 ) -> None:
     """`sparse` files hold zeros and take no space."""
     tensors = list(shapes)
-    total, parts, done = (
+    parts: list[list[tuple[str, tuple[int, ...]]]] = [[] for _ in range(shards)]
+    total, done = (
         sum(math.prod(shape) for _, shape in tensors),
-        [[] for _ in range(shards)],
         0,
     )
     for name, shape in tensors:

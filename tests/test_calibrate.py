@@ -1,7 +1,6 @@
 """calibrate, and the static activation scales that it feeds."""
 
 import shutil
-from pathlib import Path
 
 import pytest
 import torch

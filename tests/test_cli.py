@@ -125,7 +125,8 @@ def test_without_a_gpu_cuda_is_an_error_and_auto_is_not(folder, monkeypatch):
 
 
 def test_conversions_import_neither_torch_nor_numpy(folder):
-    script = "import sys, fp8conv as f; f.quantize('in', 'a'); f.verify('a', 'in'); f.dequantize('a', 'b'); print(*sys.modules)"
+    script = "import sys, fp8conv as f; f.quantize('in', 'a'); f.verify('a', 'in'); "
+    script += "f.dequantize('a', 'b'); print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-P", "-c", script], text=True).split()
     assert not {"torch", "numpy", "huggingface_hub"} & set(loaded)
 

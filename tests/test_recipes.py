@@ -50,7 +50,8 @@ def test_spellings_mean_what_they_look_like(read, text):
 
 def test_patterns_stay_text_and_anchors_work(read):
     recipe = read(
-        "rules:\n- {match: 1.10, keep: Yes}\n- &r {match: no, scheme: {dtype: int8}}\n- {<<: *r, match: b}"
+        "rules:\n- {match: 1.10, keep: Yes}\n"
+        "- &r {match: no, scheme: {dtype: int8}}\n- {<<: *r, match: b}"
     )
     assert recipe.rules == (
         Rule("1.10", True),

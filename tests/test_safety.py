@@ -301,7 +301,9 @@ def test_short_reads_and_writes_are_completed(tmp_path, source, out, monkeypatch
     fp8conv.quantize(source, tmp_path / "clean")
     preadv, pwritev = os.preadv, os.pwritev
     monkeypatch.setattr(os, "preadv", lambda fd, buffers, at: preadv(fd, [buffers[0][:999]], at))
-    monkeypatch.setattr(os, "pwritev", lambda fd, parts, at: pwritev(fd, [b''.join(parts)[:777]], at))
+    monkeypatch.setattr(
+        os, "pwritev", lambda fd, parts, at: pwritev(fd, [b"".join(parts)[:777]], at)
+    )
     fp8conv.quantize(source, out)
     assert snapshot(out) == snapshot(tmp_path / "clean")
     monkeypatch.setattr(os, "pwritev", lambda *_: 0)
@@ -380,7 +382,8 @@ MEASURED = """
 import os, sys
 from fp8conv.cli.app import main
 leave = os._exit
-os._exit = lambda status: (print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0], flush=True), leave(status))
+peak = lambda: open("/proc/self/status").read().split("VmHWM:")[1].split()[0]
+os._exit = lambda status: (print(peak(), flush=True), leave(status))
 main()
 """
 

@@ -1,4 +1,4 @@
-"""Source files: odd but valid ones work, and bad ones get one message before anything is written."""
+"""Source files: odd but valid ones work, and bad ones are refused before any writing."""
 
 import json
 import os

@@ -354,8 +354,8 @@ void transpose(const void* from, void* to, int64_t rows, int64_t cols, int64_t p
     constexpr int N = 64 / sizeof(T);  // Whole cache lines, in and out.
     const T* in = static_cast<const T*>(from);
     T* out = static_cast<T*>(to);
-    for (int64_t top = 0; top < rows; top += N)
-      for (int64_t left = 0; left < cols; left += N) {
+    for (int64_t left = 0; left < cols; left += N)
+      for (int64_t top = 0; top < rows; top += N) {
         if (top + N <= rows && left + N <= cols) {
           transpose_tile<T, N>(in + top * pitch + left, pitch, out + left * rows + top, rows);
           continue;

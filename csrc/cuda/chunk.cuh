@@ -252,9 +252,11 @@ struct Codes : Packed<uint8_t, N> {
       uint32_t c[4];
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
- if constexpr (kPlain) c[i] = Narrow<E>::encode_within(v[i], rounded[i]);
- else c[i] = Narrow<E>::encode(v[i], format, rounded[i]);
-}
+        if constexpr (kPlain)
+          c[i] = Narrow<E>::encode_within(v[i], rounded[i]);
+        else
+          c[i] = Narrow<E>::encode(v[i], format, rounded[i]);
+      }
       words[w] = __byte_perm(__byte_perm(c[0], c[1], 0x40), __byte_perm(c[2], c[3], 0x40), 0x5410);
       if constexpr (E == Element::int8) words[w] ^= format.flip * 0x01010101;
     }

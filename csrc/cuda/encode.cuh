@@ -151,8 +151,9 @@ struct Encoder {
     if (!quick)
       return encode_slowly<E, kMeasure>(x, [&](int) { return divisor.scale; }, format, tally);
     const auto same = [&](int) { return divisor; };
-    if constexpr (E == Element::int8)
-      if (!may_clip && !format.ties_away) return encode_quickly<E, kMeasure, true>(x, same, false, format, tally);
+    if constexpr (E == Element::int8 && kMeasure)  // The one case that arithmetic limits.
+      if (!may_clip && !format.ties_away)
+        return encode_quickly<E, kMeasure, true>(x, same, false, format, tally);
     return encode_quickly<E, kMeasure>(x, same, may_clip, format, tally);
   }
 };

@@ -8,7 +8,6 @@ namespace fp8conv::cuda {
 namespace {
 
 constexpr int kMostBytes = 96 << 10;  // What every GPU from Ampere on lets a block have.
-constexpr int kBytesPerThread = 128;
 
 int64_t group_bytes(const Task& task) {
   return task.group_rows * ceil_div(task.group_cols, 16) * 16 * size_of(task.dtype);
@@ -85,8 +84,10 @@ bool fits_team(const Task& task) {
 void encode_team(const Task& task, cudaStream_t stream) {
   const Divider per_row(ceil_div(task.group_cols, 16)), grid_cols(task.grid_cols);
   const int bytes = int(group_bytes(task));
+  // Measuring takes more registers, so large groups then get fewer threads and more blocks fit.
+  const int per_thread = task.measure && bytes > 32 << 10 ? 256 : 128;
   const unsigned threads =
-      std::min<unsigned>(ceil_div(bytes, 32 * kBytesPerThread) * 32, 2 * kThreads);
+      std::min<unsigned>(ceil_div(bytes, 32 * per_thread) * 32, 2 * kThreads);
   const uint32_t groups = countable(task.grid_rows * task.grid_cols);
   with_types_and_measure(task, [&](auto d, auto e, auto measure) {
     const auto kernel = team_kernel<d(), e(), measure()>;

@@ -33,7 +33,7 @@ _Count = Annotated[int, Meta(ge=0)]
 
 
 class Tensor(Struct, frozen=True, gc=False):
-    """A named range of a file. If it is a cut from a larger tensor, `after` bytes of that follow."""
+    """A named range of a file. If cut from a larger tensor, `after` bytes of that follow."""
 
     name: str
     dtype: str

@@ -1,5 +1,6 @@
 """The commands and their options. Each imports what it needs, so that --help is quick."""
 
+import gc
 import os
 import sys
 from typing import Annotated
@@ -332,6 +333,7 @@ def schema(of: Annotated[str, typer.Argument(metavar="recipe|manifest")]) -> Non
 
 def main() -> None:
     """Leaves at once: all is on disk, and workers may be stuck or hold gigabytes to free."""
+    gc.set_threshold(500_000)  # Plans are many small objects, and next to no garbage.
     status = 0
     try:
         app(prog_name="fp8conv")

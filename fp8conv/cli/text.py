@@ -93,10 +93,8 @@ def _summary(summary: Summary) -> Iterator[str]:
         rate = size_text(summary.source_bytes / max(summary.seconds, 1e-3))
         yield from _field("time", f"{summary.seconds:.2f} s ({rate}/s) on {summary.device}")
     schemes = f" as {', '.join(summary.schemes)}" * bool(summary.schemes)
-    yield from _field(
-        "tensors",
-        f"{summary.quantized:,} {verb}{schemes}; {summary.kept:,} kept ({summary.kept_share:.1%} of the bytes)",
-    )
+    kept = f"{summary.kept:,} kept ({summary.kept_share:.1%} of the bytes)"
+    yield from _field("tensors", f"{summary.quantized:,} {verb}{schemes}; {kept}")
     if summary.worst:
         yield from _field("worst SQNR", f"{summary.worst.sqnr:.1f} dB in {summary.worst.name}")
     if summary.tensor_parallel:
@@ -127,7 +125,8 @@ def _verdict(verdict: Verdict) -> Iterator[str]:
         yield from _field(
             "logits",
             f"KL {logits.kl:.4f}, top-1 agreement {logits.top1:.1%}, perplexity "
-            f"{logits.perplexity:.2f} against {logits.source_perplexity:.2f}, on {logits.tokens:,} tokens",
+            f"{logits.perplexity:.2f} against {logits.source_perplexity:.2f}, "
+            f"on {logits.tokens:,} tokens",
         )
     yield from _field("time", f"{verdict.seconds:.2f} s on {verdict.device}")
 
@@ -178,8 +177,9 @@ def recipes_text(name: str | None, json: bool) -> str:
     lines = []
     for name, path in known.items():
         recipe, about = load_recipe(name), path.read_text().splitlines()[0].removeprefix("# ")
+        label = name + " (default)" * (name == DEFAULT_RECIPE)
         lines += [
-            f"{name + ' (default)' * (name == DEFAULT_RECIPE):<23} {recipe.target:<19} {recipe.scheme}",
+            f"{label:<23} {recipe.target:<19} {recipe.scheme}",
             f"  {about}",
         ]
     return "\n".join(lines)

@@ -45,12 +45,11 @@ def check_config(checkpoint: Checkpoint, contents: Contents) -> Iterator[Problem
                 )
     architectures = str((checkpoint.config or {}).get("architectures"))
     has_head = any(module.endswith("lm_head") for module in modules)
-    if by_class and "ForCausalLM" in architectures and not has_head and family.heads == ["lm_head"]:
-        if dialect.declared("lm_head"):
-            yield Problem(
-                "lm_head",
-                "lm_head is tied to the embedding, but is not in the config's ignore list",
-            )
+    tied = "ForCausalLM" in architectures and not has_head and family.heads == ["lm_head"]
+    if by_class and tied and dialect.declared("lm_head"):
+        yield Problem(
+            "lm_head", "lm_head is tied to the embedding, but is not in the config's ignore list"
+        )
     if dialect.name in ("compressed-tensors", "fp8", "mxfp8") and not any(
         w.encoding for w in contents.weights.values()
     ):

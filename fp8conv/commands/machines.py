@@ -4,8 +4,8 @@ import gc
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
-from fp8conv.engine.pipeline import Engine, Pipeline, Progress, ShardResult
 from fp8conv.engine.jobs import JobResult
+from fp8conv.engine.pipeline import Engine, Pipeline, Progress, ShardResult
 from fp8conv.planning.layout import unwritten
 from fp8conv.planning.plan import Job
 

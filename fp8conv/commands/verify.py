@@ -125,10 +125,10 @@ class _Verification:
             family = Family(original.config)
             against = plan_against(self.contents.weights, contents.weights, family, manifest)
             self.source_jobs = against.jobs
-            readable = not any(problem.fatal for problem in self.problems)
-            self.problems += [
-                p for p in against.problems if readable or "missing here" not in p.text
-            ]
+            if not any(problem.fatal for problem in self.problems):  # Else that says why.
+                for name in against.missing:
+                    self.fail(name, "is in the source, but missing here")
+            self.problems += against.problems
         self.checked.append("error against the source" + " (decoded)" * contents.quantized)
         del self.skipped["error against the source"]
         return original
@@ -184,7 +184,8 @@ class _Verification:
             if report.excess:
                 self.fail(
                     name,
-                    f"is further from the source than {product.scheme} allows, in {report.excess:,} values (SQNR {error.sqnr} dB)",
+                    f"is further from the source than {product.scheme} allows, "
+                    f"in {report.excess:,} values (SQNR {error.sqnr} dB)",
                 )
             elif wasted and error.sqnr is not None and error.sqnr < 15:
                 self.fail(name, f"has scales too large for its values (SQNR {error.sqnr} dB)")

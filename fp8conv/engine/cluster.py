@@ -154,7 +154,8 @@ class Cluster(Engine):
         for node, fault in ask_all(_probe, list(files.values()), store, work):
             if fault:
                 raise InputError(
-                    f"Ray node {node} {fault}; use shared or object storage, mounted alike on every node"
+                    f"Ray node {node} {fault}; use shared or object storage, "
+                    "mounted alike on every node"
                 )
 
     def run(

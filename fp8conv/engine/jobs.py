@@ -118,7 +118,7 @@ class JobRun:
             if matrix[0].encoding:
                 dtype = first.outputs[0].dtype if first.action == "values" else "F32"
             slices = [Slice(p, i, matrix[0], dtype, self._tally.read) for p in job.products]
-            if len(matrix) > 1 or any([p.transposed or p.start % step for p in job.products]):
+            if len(matrix) > 1 or any(p.transposed or p.start % step for p in job.products):
                 yield from self._banded(slices)
             else:
                 for part in slices:

@@ -135,7 +135,9 @@ class Worker:
     """One thread's lanes. Copies, first passes and transposition always take the CPU: they cost
     less there than the trip to a GPU would, and need not wait for one to start."""
 
-    def __init__(self, size: int, open_gpu: Callable[[int], Lane | None], stop: threading.Event) -> None:
+    def __init__(
+        self, size: int, open_gpu: Callable[[int], Lane | None], stop: threading.Event
+    ) -> None:
         self.cpu = Lane(size)
         self._size, self._open_gpu, self._stop = size, open_gpu, stop
         self._lane: Lane | None = None

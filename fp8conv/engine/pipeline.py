@@ -12,8 +12,8 @@ from zlib_ng.zlib_ng import crc32, crc32_combine
 
 from fp8conv._native import CudaError
 from fp8conv.engine.devices import Devices, cores
-from fp8conv.engine.lanes import Worker
 from fp8conv.engine.jobs import Context, JobResult, JobRun, product_step
+from fp8conv.engine.lanes import Worker
 from fp8conv.engine.stripes import Stripe, batches, run_batch
 from fp8conv.errors import InputError, MachineError
 from fp8conv.planning.plan import Job, Shard
@@ -114,7 +114,9 @@ class _ShardRun:
         context, shard = self._run.context, self.shard
         for job in shard.jobs:
             share = job.products[0].share
-            run = JobRun(job, context, context.share(share, shard.sharers[share]) if share else None)
+            run = JobRun(
+                job, context, context.share(share, shard.sharers[share]) if share else None
+            )
             self._jobs.append(run)
             yield from run.stripes()
 

@@ -86,7 +86,8 @@ def calibrate(
             overwrite and old and read_header(old).metadata.get("producer") == _MARK["producer"]
         ):
             raise InputError(
-                f"{store.describe(name)} exists; --overwrite replaces only a file that calibrate wrote"
+                f"{store.describe(name)} exists; "
+                "--overwrite replaces only a file that calibrate wrote"
             )
     content, device = read_text(text), torch_device(device)
     checkpoint = Checkpoint(source, revision)

@@ -127,9 +127,7 @@ class Family:
 
     def stack_role_for(self, module: str) -> Role | None:
         """The role of a 3-D tensor under other names than the usual, if it holds experts."""
-        return (
-            OTHER_STACK if re.search(r"experts|moe\.", module) and "bias" not in module else None
-        )
+        return OTHER_STACK if re.search(r"experts|moe\.", module) and "bias" not in module else None
 
     def split_axis(self, leaf: str) -> int | None:
         """The dimension that tensor parallelism cuts."""

@@ -189,12 +189,12 @@ def _refuse_split(modules: list[str], how: str) -> NoReturn:
 def _close_group(members: list[Choice]) -> None:
     if len({member.scheme for member in members}) == 1:
         return
-    if stays := next((m for m in members if m.role is not LINEAR and not m.scheme), None):
-        if all(member.role is LINEAR for member in members if member.scheme):
-            for member in members:
-                if member.role is LINEAR:
-                    member.keep(f"fused with a layer that is kept: {stays.kept}")
-            return
+    stays = next((m for m in members if m.role is not LINEAR and not m.scheme), None)
+    if stays and all(member.role is LINEAR for member in members if member.scheme):
+        for member in members:
+            if member.role is LINEAR:
+                member.keep(f"fused with a layer that is kept: {stays.kept}")
+        return
     fates = {str(member.scheme or "kept"): member.module for member in members}
     how = " and ".join(f"{module} is {fate}" for fate, module in fates.items())
     _refuse_split([member.module for member in members], how)
@@ -238,7 +238,7 @@ def _keep_misfits(choices: list[Choice], groups: dict[str, list[Choice]], target
 
 def _refuse_empty(choices: list[Choice]) -> NoReturn:
     sizes: Counter[str | None] = Counter()
-    examples = {}
+    examples: dict[str | None, Choice] = {}
     for choice in choices:
         sizes[choice.kept] += choice.weight.tensor.size + 1
         examples.setdefault(choice.kept, choice)

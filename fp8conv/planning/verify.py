@@ -24,6 +24,7 @@ class Against(Struct):
 
     jobs: list[Job]
     problems: list[Problem]
+    missing: list[str]
 
 
 def encoded_weights(weights: dict[str, Weight]) -> list[Weight]:
@@ -41,25 +42,24 @@ def plan_against(
     weights: dict[str, Weight], source: dict[str, Weight], family: Family, manifest: Manifest | None
 ) -> Against:
     """Pair each source weight with what became of it. Stacked experts may have been split."""
-    plan, unmatched = Against([], []), dict(weights)
+    plan, unmatched = Against([], [], []), dict(weights)
+
+    def differs(name: str, ours: object, theirs: object) -> None:
+        plan.problems.append(Problem(name, f"{name} is {ours}, but the source's is {theirs}"))
 
     def pair(original: Weight, products: list[Product]) -> None:
         made = []
         for product in products:
             weight = unmatched.pop(product.name, None)
             if weight is None:
-                plan.problems.append(
-                    Problem(product.name, f"{product.name} is in the source, but missing here")
-                )
+                plan.missing.append(product.name)
             elif weight.shape != product.shape:
-                text = f"{weight.name} has shape {list(weight.shape)}, but the source's is {list(product.shape)}"
-                plan.problems.append(Problem(weight.name, text))
+                differs(weight.name, list(weight.shape), list(product.shape))
             elif weight.encoding:
                 twins = [weight.encoding.twin] if weight.encoding.twin else []
                 made += [_comparing(product, each, manifest) for each in (weight, *twins)]
             elif original.encoding is None and weight.tensor.dtype != original.tensor.dtype:
-                text = f"{weight.name} is {weight.tensor.dtype}, but the source's is {original.tensor.dtype}"
-                plan.problems.append(Problem(weight.name, text))
+                differs(weight.name, weight.tensor.dtype, original.tensor.dtype)
             elif product.name == original.name:
                 plan.jobs.append(plain_job(original, weight.tensor.dtype, ""))
             else:

@@ -61,7 +61,7 @@ class HubStore(Store):
             ) from None
         except errors.RevisionNotFoundError:
             raise InputError(
-                f"{model} has no revision '{self.revision}'; give --revision a branch, tag or commit"
+                f"{model} has no revision '{self.revision}'; give a branch, tag or commit"
             ) from None
         except Exception as error:  # Which errors the network raises depends on the hub's version.
             status = getattr(getattr(error, "response", None), "status_code", None)
@@ -104,7 +104,7 @@ class HubStore(Store):
             "Accept-Encoding": "identity",
         }
         with self._asking():
-            # The Hub redirects to a signed URL. Reusing that spares its rate limit, until it expires.
+            # Reusing the signed URL that the Hub redirects to spares its rate limit.
             for location in (self._locations.get(file.name, url), url):
                 ours = urlsplit(location).netloc == urlsplit(url).netloc
                 headers = wanted | (build_hf_headers() if ours else {})

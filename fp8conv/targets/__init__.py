@@ -1,4 +1,4 @@
-"""Checkpoint dialects. Each module knows how one is written, read back, and what its loaders take."""
+"""Checkpoint dialects: how each is written and read back, and what its loaders take."""
 
 from fp8conv.targets.base import Target
 from fp8conv.targets.comfyui import ComfyUi

@@ -10,6 +10,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -31,6 +32,10 @@ PEER_SCHEMES = {
     "comfyui-fp8": "FP8_TENSOR",
     "comfyui-mxfp8": "MXFP8",
 }
+GPU_PEERS = ("fp8-channel", "fp8-tensor", "fp8-block", "mxfp8", "int8")  # The rest repeat these.
+_FETCH_SMOLLM = """from huggingface_hub import snapshot_download
+wanted = ["*.json", "*.txt", "*.safetensors"]
+print(snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=wanted))"""
 _PARSE_HEADERS = """import json, sys, time
 headers = [(f := open(p, "rb")).read(int.from_bytes(f.read(8), "little")) for p in sys.argv[1:]]
 start = time.perf_counter()
@@ -88,6 +93,8 @@ class Bench:
     def once(
         self, command: list[Any], reads: list[Path], cold: bool = False
     ) -> tuple[float, float]:
+        with ThreadPoolExecutor(16) as threads:
+            threads.map(Path.unlink, shards(self.out) if self.out.exists() else [])
         shutil.rmtree(self.out, ignore_errors=True)
         self.out.mkdir()
         for path in reads if cold else ():
@@ -122,7 +129,7 @@ class Bench:
         }
         commands = command, [sys.executable, HERE / "floor.py", json.dumps(floor)]
         runs = [[self.once(each, reads, cold) for each in commands] for _ in range(self.repeats)]
-        record = {
+        record: Record = {
             "work": work,
             "fp8conv": round(statistics.median(ours[0] for ours, _ in runs), 2),
             "floor": round(statistics.median(theirs[0] for _, theirs in runs), 2),
@@ -160,7 +167,7 @@ class Bench:
         dense, stacked = ("llama-16gb", "stacked-16gb") if gpu else ("llama-4gb", "stacked-4gb")
         for recipe in PEER_SCHEMES:
             if self.wanted(work := f"{dense} {recipe}"):
-                with_peer = not gpu or recipe in list(PEER_SCHEMES)[:3] + ["mxfp8", "int8"]
+                with_peer = not gpu or recipe in GPU_PEERS
                 yield self.quantize(work, self.model(dense), recipe, with_peer)
         variants: dict[str, Any] = {
             "durable": {"sync": True},
@@ -184,17 +191,18 @@ class Bench:
             peer = ["dequantize", fp8, self.out] if work == "dequantize" and not gpu else None
             yield self.case(f"{dense} {work}", arguments, inputs, peer=peer)
         self.drop(dense)
-        for kind, label, options in [
-            ("moe-16gb", "", {"with_peer": True}),
-            *(("moe-16gb", f", {k}", v) for k, v in variants.items()),
-        ] * gpu + [(stacked, "", {}), ("small-tensors", "", {})]:
-            if self.wanted(work := f"{kind} fp8-block{label}"):
-                self.drop(*{"moe-16gb", stacked} - {kind})
-                yield self.quantize(work, self.model(kind), "fp8-block", **options)
-        self.drop("moe-16gb", stacked, "small-tensors")
+        for label, options in ({"no sync": {"with_peer": True}} | variants).items() if gpu else ():
+            if self.wanted(work := f"moe-16gb fp8-block, {label}"):
+                yield self.quantize(work, self.model("moe-16gb"), "fp8-block", **options)
+        self.drop("moe-16gb")
+        for kind in (stacked, "small-tensors"):
+            if self.wanted(work := f"{kind} fp8-block"):
+                yield self.quantize(work, self.model(kind), "fp8-block")
+                self.drop(kind)
         if not gpu and self.wanted(work := "SmolLM2-135M fp8-channel"):
-            fetch = "import huggingface_hub as h; print(h.snapshot_download('HuggingFaceTB/SmolLM2-135M-Instruct', allow_patterns=['*.json', '*.txt', '*.safetensors']))"
-            folder = subprocess.check_output([sys.executable, "-c", fetch], text=True).strip()
+            folder = subprocess.check_output(
+                [sys.executable, "-c", _FETCH_SMOLLM], text=True
+            ).strip()
             yield self.quantize(work, Path(folder), "fp8-channel", True)
 
     def start_up(self) -> Iterator[Record]:
@@ -217,7 +225,7 @@ class Bench:
                 "import typer": bare,
             }
         big = self.model("headers-160k")
-        parse = [sys.executable, "-c", _PARSE_HEADERS, *shards(big)]
+        parse = [sys.executable, "-c", _PARSE_HEADERS, *map(str, shards(big))]
         baseline = round(
             statistics.median(float(subprocess.check_output(parse)) for _ in range(3)), 3
         )

@@ -3,7 +3,9 @@
 Bytes are those that one pass must move: each input read once and each output written once.
 """
 
+import itertools
 import statistics
+import sys
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -45,7 +47,7 @@ def seconds(call: Call, device: str) -> float:
     call()
     if device == "cpu":
         starts = [(call(), time.perf_counter())[1] for _ in range(6)]
-        return statistics.median(b - a for a, b in zip(starts, starts[1:], strict=False))
+        return statistics.median(b - a for a, b in itertools.pairwise(starts))
     flush = torch.empty(1 << 30, dtype=torch.uint8, device=device)
     spans = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(25)]
     for start, end in spans:
@@ -139,6 +141,10 @@ def run(device: str, with_peers: bool) -> Iterator[dict[str, Any]]:
             gigabytes = x.numel() * size / 1e9
             rates = {"fp8conv": gigabytes / seconds(call, device), "copy": copy}
             if with_peers and device == "cuda" and (rows, cols, dtype) in TUNED:
-                rates |= {peer: gigabytes / seconds(make(), device) for peer, make in peers.items()}
+                for peer, make in peers.items():
+                    try:
+                        rates[peer] = gigabytes / seconds(make(), device)
+                    except Exception as error:  # Its column stays empty.
+                        print(f"{peer} cannot run {kernel}: {error!r:.200}", file=sys.stderr)
             shape = f"{rows}x{cols} {str(dtype).removeprefix('torch.')}"
             yield {"kernel": kernel, "shape": shape} | {k: round(v, 1) for k, v in rates.items()}

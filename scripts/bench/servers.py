@@ -125,7 +125,7 @@ class Proxy:
 
     def _forward(self, client: socket.socket, server: socket.socket, cut: threading.Event) -> None:
         stream = client.makefile("rb")
-        while head := b"".join(itertools.takewhile(bytes.strip, stream)):
+        while head := b"".join(itertools.takewhile(lambda line: line != b"\r\n", stream)):
             method, path = head.decode().split()[:2]
             length = re.search(rb"(?i)\ncontent-length: *(\d+)", head)
             body = stream.read(int(length[1]) if length else 0)
