@@ -74,10 +74,11 @@ struct Minifloat {
     return to_bits(sum) - to_bits(magic) + ((base - kMinNormal) >> kShift);
   }
 
+  // Each of the two readings is the smaller one just where it is the right one.
   static INLINE uint32_t decode(uint32_t code) {
     const uint32_t normal = (code << kShift) + (kMinNormal - kOne);
     const uint32_t subnormal = to_bits(from_bits(normal + kOne) - from_bits(kMinNormal));
-    return select(int32_t(code) < (1 << kFraction), subnormal, normal);
+    return lesser(subnormal, normal);
   }
 
   static INLINE float half_step(float size) {
@@ -159,7 +160,7 @@ struct Narrow {
     uint32_t bits = Type::decode(size);
     if (kE5m2) bits = select(size == 0x7C, kInfinity, bits);
     const bool nan = kE5m2 ? size > 0x7C : kFnuz ? code == 0x80 : size == 0x7F;
-    return from_bits(select(nan, kQuietNan, bits) | ((code & 0x80) << 24));
+    return from_bits(bits | select(nan, kQuietNan, 0) | ((code & 0x80) << 24));
   }
 
   static INLINE float half_step(float size) { return Type::half_step(size); }

@@ -59,6 +59,10 @@ def redact(text: str) -> str:
     return re.sub(r"(://[^\s?]*)\?\S*", r"\1", text)
 
 
+def first_line(error: Exception) -> str:
+    return (str(error).strip().splitlines() or [type(error).__name__])[0][:300]
+
+
 def printable(text: str) -> str:
     """`text` with the characters that would steer a terminal escaped. Names come from files."""
     return (

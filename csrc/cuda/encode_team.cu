@@ -86,8 +86,7 @@ void encode_team(const Task& task, cudaStream_t stream) {
   const int bytes = int(group_bytes(task));
   // Measuring takes more registers, so large groups then get fewer threads and more blocks fit.
   const int per_thread = task.measure && bytes > 32 << 10 ? 256 : 128;
-  const unsigned threads =
-      std::min<unsigned>(ceil_div(bytes, 32 * per_thread) * 32, 2 * kThreads);
+  const unsigned threads = std::min<unsigned>(ceil_div(bytes, 32 * per_thread) * 32, 2 * kThreads);
   const uint32_t groups = countable(task.grid_rows * task.grid_cols);
   with_types_and_measure(task, [&](auto d, auto e, auto measure) {
     const auto kernel = team_kernel<d(), e(), measure()>;

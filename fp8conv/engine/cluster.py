@@ -8,7 +8,7 @@ from typing import Any
 
 from fp8conv.engine.devices import parse_device
 from fp8conv.engine.pipeline import Engine, Pipeline, Progress, Results, ShardResult, source_bytes
-from fp8conv.errors import Fp8convError, InputError, MachineError, missing_extra, redact
+from fp8conv.errors import Fp8convError, InputError, MachineError, first_line, missing_extra, redact
 from fp8conv.planning.plan import Shard
 from fp8conv.storage.base import WORK_SUFFIX, File, WritableStore
 from fp8conv.version import VERSION
@@ -89,7 +89,7 @@ class Cluster(Engine):
             ray.init(self._address, **options)
         except (OSError, ValueError, RuntimeError) as error:
             raise MachineError(
-                f"cannot reach Ray at {redact(self._address)}: {str(error).strip().splitlines()[0]}; "
+                f"cannot reach Ray at {redact(self._address)}: {first_line(error)}; "
                 "check the address with `ray status`"
             ) from None
         self._ours = True

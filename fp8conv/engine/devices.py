@@ -9,7 +9,7 @@ from fp8conv.engine.lanes import CudaLane, Lane
 from fp8conv.errors import InputError, MachineError
 
 # Source bytes for each core from which a GPU repays its start; docs/performance.md has the method.
-GPU_PAYS_FROM = 1_500_000_000
+GPU_PAYS_FROM = 1_000_000_000
 
 
 def cores() -> int:

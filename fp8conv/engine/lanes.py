@@ -78,13 +78,17 @@ class Lane:
     """On the CPU, kernels use host memory as it is. Addresses last until `reset`, and nothing
     happens before `queue.wait()`."""
 
-    def __init__(self, size: int) -> None:
-        self._equip(_native.cpu_backend(1), arena := _Arena(Pages, size), arena)
-
-    def _equip(self, backend: _native.Backend, host: _Arena, device: _Arena) -> None:
-        self.queue, self._arenas = _native.Queue(backend), {host, device}
+    def __init__(
+        self, host: _Arena, device: _Arena | None = None, backend: _native.Backend | None = None
+    ) -> None:
+        self.queue = _native.Queue(backend or _native.cpu_backend(1))
+        self._arenas = host, device or host
         self.host = host.take  # Memory to read into and `upload`.
-        self.scratch = device.take  # Memory for kernels.
+        self.scratch = (device or host).take  # Memory for kernels.
+
+    def on_cpu(self) -> "Lane":
+        """A CPU lane in the same host memory, for use between this one's batches."""
+        return Lane(self._arenas[0])
 
     def upload(self, host: int, size: int) -> int:
         return host
@@ -112,7 +116,7 @@ class CudaLane(Lane):
     def __init__(self, size: int, device: int) -> None:
         self._stream = _native.cuda_create_stream(device)
         host, own = (_Arena(partial(_CudaMemory, pinned=pinned), size) for pinned in (True, False))
-        self._equip(_native.cuda_backend(device, self._stream), host, own)
+        super().__init__(host, own, _native.cuda_backend(device, self._stream))
 
     def upload(self, host: int, size: int) -> int:
         address = self.scratch(size)
@@ -138,7 +142,7 @@ class Worker:
     def __init__(
         self, size: int, open_gpu: Callable[[int], Lane | None], stop: threading.Event
     ) -> None:
-        self.cpu = Lane(size)
+        self.cpu = Lane(_Arena(Pages, size))
         self._size, self._open_gpu, self._stop = size, open_gpu, stop
         self._lane: Lane | None = None
         self._fetched: list[tuple[File, int, int, int]] = []  # A start, an end and an address.
@@ -147,6 +151,7 @@ class Worker:
     def lane(self) -> Lane:
         if self._lane is None:
             self._lane = self._open_gpu(self._size) or self.cpu
+            self.cpu = self._lane.on_cpu()
         return self._lane
 
     def reset(self, lane: Lane) -> None:

@@ -13,7 +13,7 @@ from fp8conv.checkpoint.files import why_left_out
 from fp8conv.checkpoint.source import Checkpoint
 from fp8conv.commands.convert import dequantize
 from fp8conv.engine.devices import parse_device
-from fp8conv.errors import Fp8convError, InputError, MachineError, missing_extra
+from fp8conv.errors import Fp8convError, InputError, MachineError, first_line, missing_extra
 from fp8conv.storage.base import require_inside
 from fp8conv.storage.hub import HubStore
 from fp8conv.storage.local import LocalStore
@@ -111,10 +111,6 @@ def running(checkpoint: Checkpoint) -> Iterator[None]:
         raise InputError(
             f"transformers cannot run {checkpoint} on text: {first_line(error)}"
         ) from error
-
-
-def first_line(error: Exception) -> str:
-    return (str(error).strip().splitlines() or [type(error).__name__])[0][:300]
 
 
 def batches(

@@ -9,11 +9,10 @@ import torch
 
 from fp8conv.checkpoint.source import Checkpoint
 from fp8conv.commands.summary import Logits
-from fp8conv.errors import CheckError, missing_extra, some
+from fp8conv.errors import CheckError, first_line, missing_extra, some
 from fp8conv.models.loading import (
     as_folder,
     batches,
-    first_line,
     forward,
     load_model,
     model_dtype,

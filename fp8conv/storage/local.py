@@ -160,7 +160,9 @@ class LocalStore(WritableStore):
             path = self._touch(name)
             path.unlink(missing_ok=True)  # Never write through a link.
             fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
-        _reserve(fd, 0, ctypes.c_int64(0), ctypes.c_int64(size))
+        # Small files are mostly records, and freeing reserved blocks can wait on a busy disk.
+        if size >= 4 << 20:
+            _reserve(fd, 0, ctypes.c_int64(0), ctypes.c_int64(size))
         return _LocalSink(fd, self.describe(name), self.sync)
 
     def rename(self, old: str, new: str) -> None:

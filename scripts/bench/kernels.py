@@ -115,7 +115,9 @@ def cases(x: Tensor) -> Iterator[tuple[str, int, Call, dict[str, Callable[[], Ca
         if name == "128x128" and x.is_cuda:
             from torchao.prototype.blockwise_fp8_training import kernels as triton
 
-            peers["torchao"] = lambda: partial(triton.triton_fp8_blockwise_weight_quant_rhs, x)
+            peers["torchao"] = lambda: partial(
+                triton.triton_fp8_blockwise_weight_quant_transposed_rhs, x
+            )
         yield name, size, partial(ops.quantize, x, scheme), peers
     for name in ONE_PASS:
         peers = {"torch.compile": partial(compiled, torch_quantize, x, name, True)}
