@@ -3,6 +3,7 @@
 from typing import Annotated, Literal, get_args
 
 from msgspec import Meta, Struct
+from msgspec.structs import force_setattr
 
 Element = Literal["e4m3", "e5m2", "e4m3fnuz", "int8"]
 ScaleType = Literal["f32", "bf16", "f16", "pow2", "e8m0"]
@@ -51,6 +52,9 @@ class Scheme(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, cach
     also_columnwise: bool = False
 
     def __post_init__(self) -> None:
+        for field in ("group", "bounds"):
+            if isinstance(value := getattr(self, field), list):
+                force_setattr(self, field, tuple(value))
         for field, choices in (
             ("dtype", Element),
             ("scale", ScaleType),

@@ -32,6 +32,7 @@ def test_architectures_convert_with_defaults(tmp_path, name):
     assert fp8conv.verify(out, source).problems == []
     fp8conv.dequantize(out, tmp_path / "back")
     assert 0 < relative_error(name, tmp_path / "back", source) < CLOSE
+    assert bool(summary.notes) == (name in DEQUANTIZED_FIRST)
     if name not in DEQUANTIZED_FIRST:
         assert 0 < relative_error(name, out, source) < CLOSE
 

@@ -159,6 +159,7 @@ def test_arguments_that_kernels_could_not_read_safely_are_refused():
     ):
         with pytest.raises(InputError, match=message):
             call()
+    assert Scheme(group=[1, 32]) == Scheme(group=(1, 32))
     with pytest.raises(ValueError, match="dtype must be one of"):
         Scheme(dtype="fp8")
 

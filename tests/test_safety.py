@@ -222,6 +222,8 @@ def test_every_file_and_folder_is_synced_before_success(source, out, monkeypatch
     synced.clear()
     fp8conv.quantize(source, out, "int8", overwrite=True, sync=False)
     assert synced == []
+    assert fp8conv.quantize(source, out, "int8").status == "up to date"
+    assert (out / "model.safetensors").stat().st_ino in synced
 
 
 def test_space_and_permissions_are_checked_before_any_work(source, out, monkeypatch):

@@ -68,6 +68,7 @@ FAULTS = {
     ),
     "unknown dtype 'Q4'": lambda f: write_raw(f / SHARD, {"a": entry([2], 0, 1, dtype="Q4")}, b"1"),
     "broken header": lambda f: write_raw(f / SHARD, {"a": entry([-1], 0, 1)}, b"1"),
+    "not plain UTF-8 text; rename": lambda f: (f / os.fsdecode(b"caf\xe9")).write_text(""),
     "vocab.json is a broken link": lambda f: (f / "vocab.json").symlink_to("gone"),
     "has no .safetensors files.*save_pretrained": lambda f: [
         p.rename(f"{p}.bin") for p in f.glob("model*")

@@ -98,6 +98,16 @@ def test_a_changed_file(out, name, old, new):
     assert blamed(out) == {file.name}
 
 
+def test_the_only_shard_missing_or_the_quantization_config_broken(tmp_path, source):
+    fp8conv.quantize(source, out := tmp_path / "one")
+    config = (out / "config.json").read_text()
+    (out / "config.json").write_text(config.replace('"num_bits": 8', '"num_bits": 9'))
+    assert "config.json" in blamed(out, source)
+    (out / "config.json").write_text(config)
+    (out / "model.safetensors").unlink()
+    assert "model.safetensors" in blamed(out, source)
+
+
 def test_an_extra_or_missing_file(out):
     (out / "tokenizer.json").rename(out / "added.txt")
     assert blamed(out) == {"added.txt", "tokenizer.json"}

@@ -88,6 +88,8 @@ class Checkpoint:
             if why := folder.why_left_out(name, quantized) or self._strays.get(name):
                 left_out[name] = why
                 continue
+            if not name.isprintable():
+                raise InputError(f"{file} has a name that is not plain UTF-8 text; rename it")
             if file.size < 200 and not self.store.remote:
                 refuse_lfs_pointer(file, file.read())
             copied.append(file)
@@ -140,7 +142,8 @@ class Checkpoint:
     def _read_folder(self) -> None:
         self.index = folder.find_index(self.store, self.files)
         if self.index is None:
-            self._read_headers(folder.unindexed_weights(self.store, self.files))
+            find = partial(folder.unindexed_weights, self.store, self.files)
+            self._read_headers(self._attempt(str(self), find) or [])
         else:
             index = self.index
             listed = self._attempt(index.name, lambda: folder.read_index(index))

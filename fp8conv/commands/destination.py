@@ -151,6 +151,7 @@ class Destination:
             ],
         )
         self._save("publishing", publishing)
+        self.store.secure(f"{self.work}/publishing.json")
         self._move(publishing, resuming=False)
 
     def _order(self, name: str) -> int:
@@ -200,7 +201,7 @@ class Destination:
         self.store.write(f"{self.work}/{key}.json", msgspec.json.encode(record))
 
     def _load(self, key: str, kind: type[T]) -> T | None:
-        """A record that a kill cut short does not count."""
+        """A record that a kill cut short does not count. Losing one loses only time."""
         if file := self.store.file(f"{self.work}/{key}.json"):
             with suppress(ValueError):
                 return msgspec.json.decode(file.read(), type=kind)

@@ -9,7 +9,7 @@ from fp8conv.checkpoint.manifest import FileRecord
 from fp8conv.commands.machines import run_unwritten
 from fp8conv.engine.pipeline import Engine, Progress
 from fp8conv.planning.plan import Job, copy_job
-from fp8conv.storage.base import Store
+from fp8conv.storage.base import WritableStore
 
 
 def source_checksum(read: dict[str, int]) -> int:
@@ -31,11 +31,13 @@ def changed_source(
 
 
 def intact_files(
-    engine: Engine, store: Store, records: dict[str, FileRecord], progress: Progress | None
+    engine: Engine, store: WritableStore, records: dict[str, FileRecord], progress: Progress | None
 ) -> set[str]:
-    """The files that are as recorded."""
+    """The files that are as recorded. They are synced too, as their run may not have been."""
     found = (store.file(name) for name in records)
     files = [file for file in found if file and file.size == records[file.name].size]
     results = run_unwritten(engine, [copy_job(as_bytes(f), write=False) for f in files], progress)
+    for file in files:
+        store.secure(file.name)
     pairs = zip(files, results, strict=True)
     return {file.name for file, now in pairs if now.read[file.name] == records[file.name].crc32}

@@ -27,6 +27,7 @@ from fp8conv.planning.quantize import plan_quantize
 from fp8conv.planning.verify import encoded_weights, plan_against, scan_job
 from fp8conv.scheme import QMAX
 from fp8conv.storage.locate import PathOrUrl
+from fp8conv.targets.base import Dialect
 from fp8conv.targets.reading import Contents, read_contents
 
 # A model is broken past any of these. Sound 8-bit conversions of small models reach a KL of 0.1.
@@ -97,7 +98,14 @@ class _Verification:
         self.source_jobs: list[Job] = []
         self.errors: dict[str, Error | None] = {}
         self.manifest = manifest = checkpoint.manifest_or_problem()
-        self.contents = read_contents(checkpoint)
+        try:
+            self.contents = read_contents(checkpoint)
+        except InputError as error:
+            if manifest_name(checkpoint.single_file) not in checkpoint.files:
+                raise
+            # We wrote it, so it is damaged rather than foreign.
+            self.problems.append(Problem(str(checkpoint), str(error)))
+            self.contents = Contents(Dialect("unreadable", lambda module: None), {}, [])
         self.problems += check_config(checkpoint, self.contents)
         if manifest:
             self.problems += check_inventory(checkpoint, manifest)
@@ -119,7 +127,12 @@ class _Verification:
         contents = read_contents(original)
         original.require_sound()
         has_codes = any(weight.encoding for weight in self.contents.weights.values())
-        if manifest and not has_codes and (jobs := _replayed(original, contents, manifest)):
+        if (
+            manifest
+            and not has_codes
+            and not self.problems
+            and (jobs := _replayed(original, contents, manifest))
+        ):
             self.source_jobs = jobs
         else:
             family = Family(original.config)

@@ -131,6 +131,7 @@ class Writing:
                 self.documents | {destination.manifest_name: encode_manifest(manifest)}
             ).items():
                 store.write(destination.path(name), data)
+                store.secure(destination.path(name))
         except Fp8convError as error:
             # Unless the data is at fault the same command can succeed, so finished files stay.
             with suppress(Fp8convError):

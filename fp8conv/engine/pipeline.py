@@ -159,9 +159,11 @@ class _ShardRun:
                 )
         passes = (self._run.context.first_passes[share] for share in shard.sharers)
         sharers = {run.job.name: run.result().read for first in passes for run in first.runs}
-        if self.sink:
+        self._jobs = []
+        if self.sink and self._run.store and shard.path:
             self.sink.finish()
             self.sink = None
+            self._run.store.secure(shard.path)
         return ShardResult(len(header) + shard.size, crc, results, sharers)
 
 

@@ -116,6 +116,7 @@ def calibrate(
             scales[f"{module}.input_scale"] = torch.tensor([most / QMAX[dtype.lower()] or 1.0])
         metadata = _MARK | {"dtype": dtype.lower()}
         store.write(f"{work_folder}/scales.part", safetensors.torch.save(scales, metadata))
+        store.secure(f"{work_folder}/scales.part")
         store.rename(f"{work_folder}/scales.part", name)
         store.settle()
     return Calibration(store.describe(name), len(scales), sum(len(wanted) for _, wanted in work))

@@ -54,6 +54,7 @@ class _Table(Struct, forbid_unknown_fields=True):
     renamed: dict[str, list[str]]
     stacked: dict[str, frozenset[str]]
     always_split: frozenset[str]
+    never_split: frozenset[str]
     quantizes_routers: frozenset[str]
 
 
@@ -102,6 +103,7 @@ class Family:
         self.stacked = {form for form, users in table.stacked.items() if users & types}
         self.encoder_decoder = bool(self._configs[0].get("is_encoder_decoder"))
         self.always_split = bool(table.always_split & types)
+        self.never_split = bool(table.never_split & types)
         self.quantizes_routers = bool(table.quantizes_routers & types)
         self.hidden_sizes = [part.get("hidden_size") for part in self._configs]
         self.stack_role = (

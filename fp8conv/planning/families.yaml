@@ -182,5 +182,7 @@ stacked:
   interleaved: [gpt_oss]
 # transformers builds these families' experts one by one whenever the model is quantized.
 always_split: [llama4, llama4_text]
+# transformers has no rule for loading these families' experts one by one.
+never_split: [qwen3_vl_moe, qwen3_vl_moe_text]
 # vLLM quantizes these families' routers unless the config says not to.
 quantizes_routers: [qwen3_moe]

@@ -64,6 +64,8 @@ def plan_quantize(
         if work.config is not None and (described := target.config(layers)):
             work.config["quantization_config"] = described
         work.notes += target.notes(layers)
+        if target.for_engines and split and family.never_split:
+            work.notes.append("vLLM and SGLang load these experts; for transformers, dequantize.")
         if target.for_engines:
             work.tensor_parallel = tensor_parallel_sizes(choices, family)
     return work

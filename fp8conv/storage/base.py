@@ -79,7 +79,7 @@ class Sink(ABC):
 
 
 class WritableStore(Store):
-    """A folder to write. With `sync`, what it reports as done has reached the disk."""
+    """A folder to write. With `sync`, `secure` and `settle` wait for the disk."""
 
     sync = True
 
@@ -118,6 +118,9 @@ class WritableStore(Store):
         except BaseException:
             sink.abandon()
             raise
+
+    def secure(self, name: str) -> None:
+        """Make a file durable, whoever wrote it."""
 
     def settle(self) -> None:
         """Make the renames and deletions so far durable."""

@@ -48,6 +48,14 @@ def _reporting(action: str, path: object) -> Iterator[None]:
         raise _failure(action, path, error) from error
 
 
+def _sync(path: Path) -> None:
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(fd)
+    finally:
+        os.close(fd)
+
+
 def _version(status: os.stat_result) -> str:
     return f"{status.st_ino}:{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
 
@@ -72,7 +80,7 @@ class LocalStore(WritableStore):
     def __init__(self, path: str | os.PathLike[str], sync: bool = True) -> None:
         self.root = os.path.abspath(path)  # Absolute, so that Ray's workers find it.
         self.sync = sync
-        self._shown = os.path.normpath(path)
+        self._shown = os.fsencode(os.path.normpath(path)).decode(errors="replace")
         self._unsettled: set[Path] = set()
 
     def describe(self, name: str = "") -> str:
@@ -175,21 +183,20 @@ class LocalStore(WritableStore):
             Path(self.root, name).unlink(missing_ok=True)
         self._prune(name)
 
+    def secure(self, name: str) -> None:
+        if self.sync:
+            with _reporting("write", self.describe(name)):
+                _sync(Path(self.root, name))
+
     def settle(self) -> None:
         while self.sync and self._unsettled:
             folder = self._unsettled.pop()
             with _reporting("sync", folder), suppress(FileNotFoundError, PermissionError):
-                fd = os.open(folder, os.O_RDONLY)
                 try:
-                    os.fsync(fd)
-                except OSError as error:
-                    if error.errno not in (
-                        errno.EINVAL,
-                        errno.ENOTSUP,
-                    ):  # Some cannot sync folders.
+                    _sync(folder)
+                except OSError as error:  # Some file systems cannot sync a folder.
+                    if error.errno not in (errno.EINVAL, errno.ENOTSUP):
                         raise
-                finally:
-                    os.close(fd)
 
     def require_space(self, size: int) -> None:
         with _reporting("write", self.describe()):
@@ -253,8 +260,6 @@ class _LocalSink(Sink):
 
     def finish(self) -> None:
         with _reporting("write", self._name):
-            if self._sync:
-                os.fsync(self._fd)
             fd, self._fd = self._fd, -1
             os.close(fd)
 

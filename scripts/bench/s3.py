@@ -1,28 +1,25 @@
 """S3 to S3 with 30 ms added to each request, beside obstore moving the same bytes."""
 
-import json
 import os
 import statistics
 import sys
 from collections.abc import Iterator
 
 from bench import servers
-from bench.commands import FP8CONV, Bench, Record, run_once, shards
+from bench.commands import FP8CONV, Bench, Record, run_once
 
-# Sixteen ranged reads at a time and, alongside, a multipart upload for each output file.
+# Sixteen ranged reads at a time and, alongside, a multipart upload of each real output file: the
+# server's work depends on the bytes, which it compresses.
 BASELINE = """
-import json, sys, obstore
+import pathlib, sys, obstore
 from concurrent.futures import ThreadPoolExecutor
 from obstore.store import from_url
 source, sink = (from_url(url, client_options={"allow_http": True}) for url in sys.argv[1:3])
-PART, sizes = 8 << 20, json.loads(sys.argv[3])
-data = open("/dev/urandom", "rb").read(PART)
+PART = 8 << 20
 def get(path, start, end): obstore.get_range(source, path, start=start, end=end)
-def put(i):
-    parts = (data[: min(PART, sizes[i] - at)] for at in range(0, sizes[i], PART))
-    obstore.put(sink, str(i), parts, chunk_size=PART, max_concurrency=12)
+def put(path): obstore.put(sink, path.name, path, chunk_size=PART)
 with ThreadPoolExecutor(16) as reads, ThreadPoolExecutor(16) as writes:
-    jobs = [writes.submit(put, i) for i in range(len(sizes))]
+    jobs = [writes.submit(put, path) for path in pathlib.Path(sys.argv[3]).iterdir()]
     for file in obstore.list(source).collect():
         spans = [(at, min(file["size"], at + PART)) for at in range(0, file["size"], PART)]
         jobs += [reads.submit(get, file["path"], *span) for span in spans]
@@ -43,18 +40,16 @@ def run(bench: Bench) -> Iterator[Record]:
         for kind in ("llama-4gb", "small-tensors"):
             source = f"s3://{servers.BUCKET}/{kind}"
             run_once([sys.executable, "-c", UPLOAD, bench.model(kind), source])
-            sizes = json.dumps(
-                [p.stat().st_size for p in shards(bench.quantized(kind, "fp8-channel"))]
-            )
-            bench.drop(kind)
+            output = bench.quantized(kind, "fp8-channel")
             ours, theirs = [], []
             for i in range(bench.repeats):
                 ours.append(run_once([*FP8CONV, "quantize", source, f"{source}-ours-{i}"]))
                 theirs.append(
                     run_once(
-                        [sys.executable, "-c", BASELINE, source, f"{source}-theirs-{i}", sizes]
+                        [sys.executable, "-c", BASELINE, source, f"{source}-theirs-{i}", output]
                     )
                 )
+            bench.drop(kind)
             seconds, baseline = (
                 statistics.median(run[0] for run in runs) for runs in (ours, theirs)
             )

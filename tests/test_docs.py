@@ -1,0 +1,84 @@
+"""Runs the README's and the manual's commands, recipes and Python, and follows their links."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from bench import servers
+from checkpoints import random_tensors
+from safetensors.torch import save_file
+from test_cloud import Bucket, port  # noqa: F401
+from tiny_models import MODELS, SAMPLE, save_tiny
+
+import fp8conv
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+LAYERS = ["storage", "checkpoint", "targets", "planning", "engine", "commands", "models", "cli"]
+
+
+def blocks(page):
+    return re.findall(
+        r"^```(sh|yaml|python)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL
+    )
+
+
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(
+            page, id=page.name, marks=[pytest.mark.xdist_group("s3")] * (page.stem == "scaling")
+        )
+        for page in PAGES
+        if blocks(page)
+    ],
+)
+def test_examples_run(page, tmp_path, smollm, monkeypatch, request):
+    monkeypatch.setitem(MODELS["LlamaForCausalLM"], "vocab_size", 49152)
+    model = save_tiny("LlamaForCausalLM", tmp_path / "model")
+    for file in smollm.glob("tokenizer*"):
+        shutil.copy(file, model)
+    shutil.copy(SAMPLE, tmp_path)
+    save_file(
+        random_tensors({"double_blocks.0.img_attn.qkv.weight": (96, 32)}),
+        tmp_path / "flux.safetensors",
+    )
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
+    if "s3://" in "".join(text for _, text in blocks(page)):
+        for key, value in servers.environment(request.getfixturevalue("port")).items():
+            monkeypatch.setenv(key, value)
+        bucket = Bucket(request.getfixturevalue("port"))
+        bucket.prefix = "bf16"
+        bucket.upload(model, "llama")
+        bucket.proxy.close()
+
+    for i, (kind, text) in enumerate(blocks(page)):
+        if kind == "yaml":
+            Path("example.yaml").write_text(text)
+            assert fp8conv.quantize("model", f"example-{i}", "example.yaml").quantized
+        elif kind == "python":
+            exec(text, {})
+        else:  # The set-up and the tests themselves have run by now.
+            script = re.sub(r"(?m)^python3 -m venv .* && \.venv/bin/|^scripts/.*", "", text)
+            result = subprocess.run(["bash", "-ec", script], capture_output=True, text=True)
+            assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]+)#?([^)]*)\)", page.read_text()):
+        headings = re.findall(r"(?m)^#+ (.*)", (page.parent / file).read_text())
+        assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings]
+
+
+def test_imports_point_one_way():
+    """At the top level of a module, as docs/architecture.md says."""
+    for i, layer in enumerate(LAYERS):
+        for file in (ROOT / "fp8conv" / layer).glob("*.py"):
+            used = set(re.findall(r"(?m)^from fp8conv\.(\w+)", file.read_text()))
+            assert not used & set(LAYERS[i + 1 :]), file
