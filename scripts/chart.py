@@ -1,0 +1,49 @@
+"""Draws docs/speed.svg from the tables in docs/performance.md."""
+
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+
+DOCS = Path(__file__).parents[1] / "docs"
+# A title for each panel, and the first cell of the row that it shows.
+PANELS = {
+    "H100, 16 GB dense model": "Dense, `fp8-channel`",
+    "H100, 16 GB mixture of experts": "Experts, `fp8-block`",
+    "Two CPU cores, 4 GB model": "`fp8-channel`",
+}
+BARS = {
+    "llm-compressor": ("Peer", "#9aa3b2"),
+    "fp8conv": ("fp8conv", "#d25a38"),
+    "only moving the bytes": ("Floor", "#d5dae3"),
+}
+
+
+def rows() -> dict[str, dict[str, str]]:
+    """The rows of the tables that have a peer and a floor, by their first cell."""
+    found: dict[str, dict[str, str]] = {}
+    for table in (DOCS / "performance.md").read_text().split("\n\n"):
+        head, *body = (
+            [cell.strip() for cell in line.split("|")[1:-1]] for line in table.splitlines()
+        )
+        if "Floor" in head and "Peer" in head:
+            found |= {row[0]: dict(zip(head, row, strict=True)) for row in body}
+    return found
+
+
+def main() -> None:
+    plt.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "fp8conv", "font.size": 10}
+    figure, panels = plt.subplots(
+        1, len(PANELS), figsize=(10, 1.9), sharey=True, layout="constrained"
+    )
+    for panel, (title, name) in zip(panels, PANELS.items(), strict=True):
+        seconds = [float(rows()[name][column]) for column, _ in BARS.values()]
+        bars = panel.barh(list(BARS), seconds, color=[colour for _, colour in BARS.values()])
+        panel.bar_label(bars, [f"{value:.1f} s" for value in seconds], padding=4)
+        panel.set(title=title, xlim=(0, 1.25 * max(seconds)), xticks=[], ylim=(2.5, -0.5))
+        panel.tick_params(left=False)
+        panel.spines[["top", "right", "bottom"]].set_visible(False)
+    figure.savefig(DOCS / "speed.svg", metadata={"Date": None, "Creator": None})
+
+
+if __name__ == "__main__":
+    main()
