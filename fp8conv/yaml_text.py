@@ -20,6 +20,12 @@ _WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "o
 _NULL, _MERGE = "tag:yaml.org,2002:null", "tag:yaml.org,2002:merge"
 _PAIR = re.compile(r"[\[(]?\s*(-?\d+)\s*[x\u00d7*,]\s*(-?\d+)\s*[\])]?", re.IGNORECASE)
 _MISFIT = object()
+_HINTS = {  # The likely cause of a syntax error, by what the file holds.
+    b"```": "remove the Markdown fence (```)",
+    "\u00a0".encode(): "replace the non-breaking spaces with plain ones",
+    b"\t": "indent with spaces, not tabs",
+    b": *": "put patterns that start with * in quotes",
+}
 
 
 def read_yaml(data: bytes, shape: type, name: str) -> dict[str, Any]:
@@ -31,7 +37,9 @@ def read_yaml(data: bytes, shape: type, name: str) -> dict[str, Any]:
         root = yaml.compose(data, yaml.CSafeLoader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        hint = "indent with spaces and put patterns that start with * in quotes"
+        hint = next(
+            (hint for sign, hint in _HINTS.items() if sign in data), "check the indentation"
+        )
         raise InputError(f"{name}, line {line}: not YAML ({error.problem}); {hint}") from None
     except yaml.YAMLError:
         raise InputError(f"{name} is not UTF-8 text; save it as UTF-8") from None

@@ -82,6 +82,8 @@ def test_patterns_stay_text_and_anchors_work(read):
         ("rules:\n- match: **.q_proj", r"line 2: not YAML.* start with \* in quotes"),
         ("rules:\n- match: *.q_proj", r"line 2: not YAML.* start with \* in quotes"),
         ("scheme:\n\tdtype: e4m3", "line 2: not YAML.*indent with spaces"),
+        ("```yaml\ntarget: raw\n```", "remove the Markdown fence"),
+        ("target:\u00a0raw\nscheme: {}", "non-breaking spaces"),
         ("- a", "must be a mapping"),
         ("", "is empty"),
         (b"# \xe9\ntarget: raw", "save it as UTF-8"),

@@ -12,7 +12,7 @@ from fp8conv.storage.locate import SUFFIX
 # Writes to one file take turns, so a large model gets enough files to write in parallel.
 FILES_WANTED = 16
 SMALLEST_DEFAULT, LARGEST_DEFAULT = 512_000_000, 5_000_000_000
-MOST_JOBS = 50_000  # In a shard; keeps its header well under the format's limit.
+MOST_JOBS = 10_000  # In a shard; bounds its header, and the memory that it needs while open.
 
 
 def parse_size(size: int | str) -> int:
