@@ -3,6 +3,7 @@
 import os
 import re
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -77,15 +78,16 @@ class CloudStore(WritableStore):
     def _listed(self, name: str, meta: Any) -> File:
         return File(self, name, meta["size"], meta["e_tag"] or "")
 
-    def _persist(self, action: str, name: str, call: Callable[[Any], T], tries: int = 4) -> T:
+    def _persist(self, action: str, name: str, call: Callable[[Any], T], tried: int = 0) -> T:
         """For calls that are safe to repeat. obstore retries all but an answer that breaks off."""
         try:
             with self._using(action, name) as client:
                 return call(client)
         except MachineError as error:
-            if tries > 1 and "body error" in str(error):
-                return self._persist(action, name, call, tries - 1)
-            raise
+            if tried >= RETRIES or "body error" not in str(error):
+                raise
+        time.sleep(0.1 * 1.5**tried)
+        return self._persist(action, name, call, tried + 1)
 
     def _list(self, folder: str) -> list[File]:
         listed = self._persist("list", folder, lambda c: obstore.list(c, folder or None).collect())
