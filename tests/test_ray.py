@@ -2,8 +2,10 @@
 
 import os
 import signal
+import socketserver
 import subprocess
 import sys
+import threading
 
 import psutil
 import pytest
@@ -12,28 +14,55 @@ from checkpoints import UP, flip_bit, model_tensors, save, snapshot
 
 import fp8conv
 from fp8conv import InputError, MachineError
-from fp8conv.engine.cluster import LOCAL_ENVIRONMENT
+from fp8conv.engine.local_ray import LOOPBACK, offline_environment
 
 pytestmark = pytest.mark.xdist_group("ray")
 SMALL = {"max_shard_size": "100kB"}  # Parts q from k and v, and gate from up.
 
 
+class Recorder(socketserver.StreamRequestHandler):
+    def handle(self):
+        self.server.requests.append(self.rfile.readline().decode().strip())
+        self.wfile.write(b"HTTP/1.1 502 Bad Gateway\r\nContent-Length: 0\r\n\r\n")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def outside_requests():
+    """A proxy that records requests for other hosts and forwards none, so that no test here can
+    reach a metadata service, even when it fails."""
+    with (
+        socketserver.ThreadingTCPServer((LOOPBACK, 0), Recorder) as proxy,
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        proxy.requests = []
+        threading.Thread(target=proxy.serve_forever, args=(0.01,), daemon=True).start()
+        url = f"http://{LOOPBACK}:{proxy.server_address[1]}"
+        for name, value in {"http_proxy": url, "https_proxy": url, "no_proxy": LOOPBACK}.items():
+            patch.setenv(name, value)
+            patch.setenv(name.upper(), value)
+        yield proxy.requests
+        proxy.shutdown()
+
+
 @pytest.fixture(scope="module")
-def address():
-    os.environ.update(LOCAL_ENVIRONMENT)
+def address(tmp_path_factory, outside_requests):
     import ray
     from ray.cluster_utils import Cluster
 
-    node = {"node_ip_address": "127.0.0.1", "object_store_memory": 100 << 20}
-    cluster = Cluster(True, head_node_args=node | {"num_cpus": 0, "include_dashboard": False})
-    try:
-        for _ in range(2):
-            cluster.add_node(num_cpus=1, **node)
-        ray.init(cluster.address, _node_ip_address="127.0.0.1")
-        yield cluster.address
-    finally:
-        ray.shutdown()
-        cluster.shutdown()
+    node = {"node_ip_address": LOOPBACK, "object_store_memory": 100 << 20}
+    with offline_environment(tmp_path_factory.mktemp("home")):
+        cluster = Cluster(True, head_node_args=node | {"num_cpus": 0, "include_dashboard": False})
+        try:
+            for _ in range(2):
+                cluster.add_node(num_cpus=1, **node)
+            ray.init(cluster.address, _node_ip_address=LOOPBACK)
+        except BaseException:
+            cluster.shutdown()
+            raise
+    yield cluster.address
+    ray.shutdown()
+    cluster.shutdown()
+    assert outside_requests == []
 
 
 def test_every_command_gives_the_bytes_of_one_process(tmp_path, address):
@@ -112,18 +141,44 @@ def test_unfit_workers_are_reported_at_the_start(tmp_path, address, monkeypatch)
     assert os.listdir(tmp_path / "out") == []
 
 
-def test_ray_local_listens_on_loopback_alone(tmp_path):
+def test_gpus_that_we_cannot_use_leave_auto_on_the_cpu(tmp_path):
     script = """
-import sys, psutil, fp8conv
-hosts = set()
+import pathlib, sys, ray, fp8conv
+from fp8conv.engine.local_ray import LOOPBACK, offline_environment
+with offline_environment(pathlib.Path(sys.argv[3])):
+    ray.init("local", num_gpus=1, include_dashboard=False, _node_ip_address=LOOPBACK)
+print(fp8conv.quantize(*sys.argv[1:3], ray="auto").device)
+"""
+    (tmp_path / "home").mkdir()
+    arguments = [save(tmp_path / "in"), tmp_path / "out", tmp_path / "home"]
+    no_such_gpu = os.environ | {"CUDA_VISIBLE_DEVICES": "99"}
+    device = subprocess.check_output(
+        [sys.executable, "-P", "-c", script, *arguments], text=True, timeout=200, env=no_such_gpu
+    )
+    assert "Ray, 1 node: cpu" in device
+
+
+def test_an_empty_address_starts_no_cluster(tmp_path):
+    with pytest.raises(InputError, match="--ray is empty"):
+        fp8conv.quantize(save(tmp_path / "in"), tmp_path / "out", ray="")
+
+
+def test_nothing_of_ray_local_leaves_loopback(tmp_path, outside_requests):
+    """Ray is imported first, as a user's program may have done."""
+    script = """
+import os, sys, time, psutil, ray, fp8conv
+hosts, environment = set(), dict(os.environ)
 def look(*_):
+    time.sleep(0 if hosts else 2)  # Ray's usage module starts in the background.
     for process in [psutil.Process(), *psutil.Process().children(recursive=True)]:
         try: hosts.update(c.laddr.ip for c in process.net_connections() if c.status == "LISTEN")
         except psutil.NoSuchProcess: pass
 print(fp8conv.quantize(*sys.argv[1:], ray="local", progress=look).device, *hosts, sep="\\n")
+assert os.environ["HOME"] == environment["HOME"]
 """
     command = [sys.executable, "-P", "-c", script, save(tmp_path / "in"), tmp_path / "out"]
     device, *hosts = subprocess.check_output(command, text=True, timeout=200).splitlines()
     assert device.startswith("Ray, 1 node")
-    assert hosts and all(host.endswith("127.0.0.1") or host == "::1" for host in hosts), hosts
+    assert outside_requests == []
+    assert hosts and all(host.endswith(LOOPBACK) or host == "::1" for host in hosts), hosts
     assert fp8conv.verify(tmp_path / "out").ok

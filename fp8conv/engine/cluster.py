@@ -1,20 +1,21 @@
 """Runs shards as Ray tasks. Each task is the local pipeline on one shard."""
 
 import logging
-import os
+import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
-from fp8conv.engine.devices import parse_device
+from fp8conv._native import CudaError
+from fp8conv.engine.devices import gpu_names, parse_device
+from fp8conv.engine.local_ray import LOOPBACK, offline_environment
 from fp8conv.engine.pipeline import Engine, Pipeline, Progress, Results, ShardResult, source_bytes
 from fp8conv.errors import Fp8convError, InputError, MachineError, first_line, missing_extra, redact
 from fp8conv.planning.plan import Shard
 from fp8conv.storage.base import WORK_SUFFIX, File, WritableStore
 from fp8conv.version import VERSION
 
-# Ray reads these as it is imported or started. They keep a cluster that we start to this machine.
-LOCAL_ENVIRONMENT = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 RETRIES = 3
 CORES_PER_TASK = 4  # Writes to one file take turns, so more threads on a shard gain little.
 
@@ -24,12 +25,20 @@ def _run_shard(
 ) -> tuple[ShardResult, str] | Fp8convError:
     """Our own errors come back as values, which Ray neither wraps nor retries."""
     try:
-        pipeline = Pipeline(device, workers)
+        pipeline = Pipeline(_gpu_if_usable() if device == "auto" else device, workers)
         pipeline.prepare([shard], store)
         ((_, result),) = pipeline.run([shard], store)
         return result, pipeline.describe()
     except Fp8convError as error:
         return error
+
+
+def _gpu_if_usable() -> str:
+    """Ray counts every GPU, including those that this build or its driver cannot use."""
+    try:
+        return "cuda" if gpu_names() else "cpu"
+    except CudaError:
+        return "cpu"
 
 
 def _probe(files: list[File], store: WritableStore | None, work: str) -> str | None:
@@ -54,8 +63,10 @@ class Cluster(Engine):
     def __init__(self, address: str, device: str, workers: int | None) -> None:
         self._address, self._gpus, self._workers = address, parse_device(device), workers
         self._ray: Any = None
-        self._ours = False
+        self._cleanup = ExitStack()
         self._used: dict[str, None] = {}
+        if not address.strip():  # Ray would start a cluster that listens on the network.
+            raise InputError("--ray is empty; give a cluster's address, auto or local")
         if self._gpus and self._gpus != [0]:
             raise InputError("Ray assigns the GPUs; with --ray, --device is auto, cpu or cuda")
 
@@ -68,9 +79,6 @@ class Cluster(Engine):
         return [node for node in nodes if node["Alive"] and node["Resources"].get("CPU")]
 
     def _connect(self) -> None:
-        local = self._address == "local"
-        if local:
-            os.environ.update(LOCAL_ENVIRONMENT)
         try:
             import ray
         except ImportError:
@@ -78,25 +86,33 @@ class Cluster(Engine):
         self._ray = ray
         if ray.is_initialized():
             return
-        options: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
-        if local:  # Only plans and checksums pass through the object store.
-            options |= {
-                "include_dashboard": False,
-                "_node_ip_address": "127.0.0.1",
-                "object_store_memory": 200 << 20,
-            }
+        quiet: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
         try:
-            ray.init(self._address, **options)
+            if self._address == "local":
+                self._start_locally(quiet)
+            else:
+                ray.init(self._address, **quiet)
         except (OSError, ValueError, RuntimeError) as error:
             raise MachineError(
                 f"cannot reach Ray at {redact(self._address)}: {first_line(error)}; "
                 "check the address with `ray status`"
             ) from None
-        self._ours = True
+        self._cleanup.callback(ray.shutdown)
+
+    def _start_locally(self, options: dict[str, Any]) -> None:
+        home = self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="fp8conv-ray-"))
+        with offline_environment(Path(home)):
+            self._ray.init(
+                "local",
+                include_dashboard=False,
+                _node_ip_address=LOOPBACK,
+                object_store_memory=200 << 20,  # Only plans and checksums pass through it.
+                resources={"TPU": 0},  # Ray would ask a metadata service about any that it found.
+                **options,
+            )
 
     def close(self) -> None:
-        if self._ours:
-            self._ray.shutdown()
+        self._cleanup.close()
 
     @contextmanager
     def _watching(self) -> Iterator[None]:
@@ -179,10 +195,10 @@ class Cluster(Engine):
             max_retries=RETRIES,
             scheduling_strategy="SPREAD",
         )
-        device, sizes = (
-            "cuda" if self._use_gpus else "cpu",
-            {id(s): sum(map(source_bytes, s.jobs)) for s in shards},
-        )
+        device = "cpu"
+        if self._use_gpus:
+            device = "cuda" if self._gpus else "auto"
+        sizes = {id(s): sum(map(source_bytes, s.jobs)) for s in shards}
         pending = {
             task.remote(s, store, device, self._workers or 2 * cpus): s
             for s in sorted(shards, key=lambda s: -sizes[id(s)])
