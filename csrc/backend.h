@@ -42,6 +42,11 @@ std::vector<std::string> cpu_instruction_sets();
 void use_instruction_set(const std::string& name);
 // Writes the transpose of a rows x cols matrix whose rows are `pitch` items apart.
 void transpose(const void* in, void* out, int64_t rows, int64_t cols, int64_t pitch, Dtype dtype);
+// The bits of the largest magnitude among floats of any width. NaN counts as above infinity.
+uint64_t largest_magnitude(const void* floats, int64_t count, int item_bytes);
+// Adds the error of `actual` against `expected` to the report.
+void compare_values(const void* expected, Dtype expected_dtype, const void* actual,
+                    Dtype actual_dtype, int64_t count, Report& report);
 
 struct CudaError : std::runtime_error {
   using std::runtime_error::runtime_error;

@@ -138,6 +138,12 @@ void bind_queue(nb::module_& m) {
       .def("transpose",
            [](Queue& q, uintptr_t in, uintptr_t out, int64_t rows, int64_t cols, int64_t pitch,
               Dtype dtype) { q.transpose(at(in), at(out), rows, cols, pitch, dtype); })
+      .def("compare_values",
+           [](Queue& q, uintptr_t expected, Dtype expected_dtype, uintptr_t actual,
+              Dtype actual_dtype, int64_t count, uintptr_t report) {
+             q.compare_values(at(expected), expected_dtype, at(actual), actual_dtype, count,
+                              at<Report>(report));
+           })
       .def("wait", &Queue::wait, nb::call_guard<nb::gil_scoped_release>())
       .def("clear", &Queue::clear);
 }
@@ -153,6 +159,12 @@ NB_MODULE(_native, m) {
 
   m.def("view", [](uintptr_t address, int64_t bytes) {
     return nb::steal(PyMemoryView_FromMemory(at<char>(address), bytes, PyBUF_WRITE));
+  });
+  m.def("largest_magnitude", [](uintptr_t floats, int64_t count, int item_bytes) {
+    constexpr int64_t kWorthReleasing = 1 << 18;  // Fewer items take less time than the handover.
+    std::optional<nb::gil_scoped_release> released;
+    if (count >= kWorthReleasing) released.emplace();
+    return largest_magnitude(at(floats), count, item_bytes);
   });
   m.def("cpu_backend", cpu_backend);
   m.def("cpu_instruction_sets", cpu_instruction_sets);

@@ -50,6 +50,13 @@ class Queue final : public Backend {
     calls_.push_back([=] { fp8conv::transpose(in, out, rows, cols, pitch, dtype); });
   }
 
+  void compare_values(const void* expected, Dtype expected_dtype, const void* actual,
+                      Dtype actual_dtype, int64_t count, Report* report) {
+    calls_.push_back([=] {
+      fp8conv::compare_values(expected, expected_dtype, actual, actual_dtype, count, *report);
+    });
+  }
+
   void wait() override {
     for (const auto& call : std::exchange(calls_, {})) call();
     inner_.wait();

@@ -11,9 +11,16 @@ class Fp8convError(Exception):
 
 
 class CheckError(Fp8convError):
-    """A check failed: the data is not as good as was asked for."""
+    """A check failed: the data is not as good as was asked for.
+
+    For `min_sqnr`, `summary` describes the output that was not published.
+    """
 
     exit_status = 1
+
+    def __init__(self, message: str, summary: object = None) -> None:
+        super().__init__(message)
+        self.summary = summary
 
 
 class InputError(Fp8convError):

@@ -174,7 +174,7 @@ class _Place:
                 f"{what} must be {count} values of {dtypes[0]} on {self.device}, not "
                 f"{list(tensor.shape)} of {tensor.dtype} on {tensor.device}"
             )
-        return tensor.contiguous()
+        return _in_memory(tensor)
 
 
 class _Stack:
@@ -219,6 +219,13 @@ class _Stack:
         return flat.view(self.scales_shape)
 
 
+def _in_memory(tensor: Tensor) -> Tensor:
+    """The tensor with its values lying in order in memory, which is how kernels read them."""
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise InputError("tensors must be dense; call to_dense() or to_padded_tensor() first")
+    return tensor.resolve_neg().contiguous()  # torch may negate a tensor by only marking it.
+
+
 def _require_float(dtype: torch.dtype) -> None:
     if dtype not in _DTYPES:
         raise InputError(f"values must be bfloat16, float16 or float32, not {dtype}")
@@ -248,7 +255,7 @@ def _quantize(
     with_codes: bool,
 ) -> Quantized:
     _require_float(x.dtype)
-    place, values = _Place(x.device), x.contiguous()
+    place, values = _Place(x.device), _in_memory(x)
     backend, status = place.backend, place.status()
     if smoothing:
         plain, values = values, place.empty(x.shape, torch.float32)

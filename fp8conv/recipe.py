@@ -13,7 +13,7 @@ from fp8conv.errors import InputError, nearest
 from fp8conv.scheme import Scheme
 from fp8conv.yaml_text import MOST_BYTES, read_yaml
 
-TargetName = Literal["compressed-tensors", "deepseek", "comfyui", "raw"]
+TargetName = Literal["compressed-tensors", "deepseek", "comfyui", "diffusers", "raw"]
 DEFAULT_RECIPE = "fp8-channel"
 _BUILT_IN = Path(_native.__file__).with_name("configs")
 

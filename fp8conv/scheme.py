@@ -88,7 +88,6 @@ class Scheme(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, cach
             raise ValueError("one file cannot give the scales of both directions; drop scale_from")
 
     def __str__(self) -> str:
-        group = self.group if isinstance(self.group, str) else "{}x{}".format(*self.group)
         marks = (
             (self.scale != "f32", self.scale),
             (self.scale_rounding == "floor", "floor"),
@@ -98,7 +97,13 @@ class Scheme(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, cach
             (self.smoothing, "smoothed"),
             (self.also_columnwise, "and 32x1"),
         )
-        return " ".join([self.dtype, group, *(mark for present, mark in marks if present)])
+        return " ".join(
+            [self.dtype, self.group_name, *(mark for present, mark in marks if present)]
+        )
+
+    @property
+    def group_name(self) -> str:
+        return self.group if isinstance(self.group, str) else "{}x{}".format(*self.group)
 
     @property
     def power_of_two(self) -> bool:

@@ -17,6 +17,8 @@ LLAMA = synthetic.llama(layers=2, hidden=256, width=384, vocab=320) | {
     "num_key_value_heads": 1,
     "head_dim": 128,
 }
+# For tensors that are not a whole model: it gives no sizes that verify could hold them against.
+SHAPELESS = {key: LLAMA[key] for key in ("architectures", "model_type", "dtype")}
 MOE = LLAMA | {"model_type": "qwen3_moe", "num_experts": 3, "intermediate_size": 128}
 STACKED = MOE | {"model_type": "llama4_text"}
 Q, K, V = (f"model.layers.0.self_attn.{x}_proj.weight" for x in "qkv")

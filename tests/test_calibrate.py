@@ -85,3 +85,37 @@ def test_calibrate_never_replaces_another_file(tmp_path):
     source = save(tmp_path / "in")
     with pytest.raises(InputError, match="replaces only a file that calibrate wrote"):
         fp8conv.calibrate(source, source / "model.safetensors", SAMPLE, overwrite=True)
+
+
+@pytest.fixture
+def tiny(tmp_path, smollm, monkeypatch):
+    monkeypatch.setitem(MODELS["LlamaForCausalLM"], "vocab_size", 49152)
+    folder = save_tiny("LlamaForCausalLM", tmp_path / "in")
+    for file in smollm.glob("tokenizer*"):
+        shutil.copy(file, folder)
+    return folder
+
+
+def test_each_layer_gets_the_scale_for_its_own_type(tmp_path, tiny):
+    rules = [{"match": "**.down_proj", "scheme": {"dtype": "int8"}}]
+    written = []
+    for dtype in ("e4m3", "int8"):
+        fp8conv.calibrate(tiny, tmp_path / f"{dtype}.safetensors", SAMPLE, dtype=dtype)
+        recipe = recipe_file(tmp_path, activations={"static": f"{dtype}.safetensors"}, rules=rules)
+        fp8conv.quantize(tiny, tmp_path / dtype, recipe)
+        written.append(load(tmp_path / dtype))
+    for leaf, dtype in (("up", "e4m3"), ("down", "int8")):
+        name = f"model.layers.0.mlp.{leaf}_proj.input_scale"
+        expected = load(tmp_path / f"{dtype}.safetensors")[name].item()
+        assert [each[name].item() for each in written] == pytest.approx([expected] * 2, rel=1e-6)
+
+
+def test_the_file_that_is_named_is_run_and_not_its_neighbour(tmp_path, tiny):
+    tensors = load(tiny)
+    tensors["model.layers.0.input_layernorm.weight"] *= 2
+    save_file(tensors, tiny / "tuned.safetensors")
+    largest = []
+    for name in ("model.safetensors", "tuned.safetensors"):
+        fp8conv.calibrate(tiny / name, tmp_path / name, SAMPLE)
+        largest.append(load(tmp_path / name)["model.layers.0.self_attn.q_proj.input_scale"].item())
+    assert largest[1] == pytest.approx(2 * largest[0])

@@ -12,7 +12,7 @@ import jsonschema
 import pytest
 import synthetic
 import torch
-from checkpoints import COMMAND, UP, model_tensors, read_json, run, save
+from checkpoints import COMMAND, SHAPELESS, UP, model_tensors, read_json, run, save
 from tensors import weights
 
 import fp8conv
@@ -136,7 +136,7 @@ def test_a_closed_pipe_is_no_traceback(folder):
         [*COMMAND, "inspect", "in"], stdout=subprocess.PIPE, stderr=subprocess.PIPE
     ) as process:
         process.stdout.close()
-        assert process.stderr.read() == b""
+        assert (process.stderr.read(), process.wait()) == (b"", 3)
 
 
 @pytest.mark.parametrize(
@@ -206,7 +206,9 @@ class Page(HTMLParser):
 
 
 def test_reports_are_self_contained_and_names_stay_text(folder):
-    save(folder / "in", model_tensors() | {NASTY: weights(8, 8), NASTY + "s": weights(8)})
+    save(
+        folder / "in", model_tensors() | {NASTY: weights(8, 8), NASTY + "s": weights(8)}, SHAPELESS
+    )
     for command in ("quantize in out", "verify out --source in"):
         assert run(*command.split(), "--report", "r.html").returncode == 0
         page = Page((folder / "r.html").read_text())
@@ -230,3 +232,22 @@ def test_the_heat_map_shows_each_cells_worst_expert(tmp_path):
     (found,) = heat_maps(describe_entries(summary.tensors))
     cell = found.rows["mlp.experts.#.up_proj"][found.columns.index("99")]
     assert (len(found.columns), cell.name, cell.count) == (67, worst, 9)
+
+
+@pytest.mark.parametrize("redirection", [">/dev/full", ">&-"])
+@pytest.mark.parametrize("command", ["inspect in", "quantize in out --json", "recipes"])
+def test_a_full_or_closed_stdout_is_an_error(folder, command, redirection):
+    script = f'"$@" {command} {redirection}'
+    result = subprocess.run(["sh", "-c", script, "-", *COMMAND], capture_output=True, text=True)
+    assert result.returncode == 3
+    assert re.fullmatch("error: cannot write the result.*\n", result.stderr)
+
+
+def test_a_failed_gate_still_gives_the_whole_report_and_json(folder):
+    result = run("quantize", "in", "out", "--min-sqnr", "99", "--report", "r.html", "--json")
+    printed, page = json.loads(result.stdout), Page((folder / "r.html").read_text())
+    low = {name for name in model_tensors() if "_proj" in name}
+    assert (result.returncode, printed["ok"], printed["exit_status"]) == (1, False, 1)
+    assert {finding["name"] for finding in printed["problems"]} == low
+    assert all(printed["tensors"][name]["error"]["sqnr"] and name in page.text for name in low)
+    assert not (folder / "out").exists()

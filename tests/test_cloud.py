@@ -2,11 +2,17 @@
 
 import itertools
 import random
+import shutil
+import signal
 import subprocess
+import sys
+import threading
 import time
 import uuid
+from urllib.parse import unquote
 
 import boto3
+import kill_test
 import pytest
 from bench import servers
 from checkpoints import COMMAND, LLAMA, STACKED, UP, flip_bit, model_tensors, run, save, snapshot
@@ -71,9 +77,9 @@ def bucket(port, monkeypatch):
 @pytest.fixture
 def source(tmp_path):
     folder = save(tmp_path / "in", shards=3)
-    (folder / "sub dir").mkdir()
-    (folder / "sub dir/é+%20#[1].txt").write_text("a")
-    (folder / "empty").write_text("")
+    (folder / "additional_chat_templates").mkdir()
+    (folder / "additional_chat_templates/é +%20#[1].jinja").write_text("a")
+    (folder / "README.md").write_text("")
     return folder
 
 
@@ -115,7 +121,7 @@ def test_one_file_to_one_file(tmp_path, bucket, source):
     assert "checksums" in fp8conv.verify(bucket.url("out/m.safetensors")).checked
 
 
-@pytest.mark.parametrize("fault", ["503", "drop", "cut"])
+@pytest.mark.parametrize("fault", ["503 Slow Down", "drop", "cut"])
 def test_faults_on_the_way_are_retried(tmp_path, bucket, fault):
     source = save(
         tmp_path / "in", model_tensors() | {UP: weights(5000, 4096)}, LLAMA
@@ -221,7 +227,7 @@ def test_signatures_and_secrets_reach_no_output(tmp_path, bucket, source, monkey
     texts = [result.stdout, result.stderr, *(path.read_text() for path in tmp_path.glob("*.[jh]*"))]
 
     monkeypatch.setattr("fp8conv.storage.cloud.RETRIES", 1)
-    bucket.proxy.fault = lambda *_: "503"
+    bucket.proxy.fault = lambda *_: "503 Slow Down"
     for url in (signed, bucket.url("one")):
         with pytest.raises(MachineError, match="503") as failure:
             fp8conv.inspect(url)
@@ -229,3 +235,160 @@ def test_signatures_and_secrets_reach_no_output(tmp_path, bucket, source, monkey
     assert len(texts) == 6
     for secret in (servers.KEY, servers.SECRET, signed.rpartition("=")[2]):
         assert not any(secret in text for text in texts)
+
+
+def test_kills_at_random_moments(tmp_path, bucket):
+    landed = kill_test.run(tmp_path, kill_test.Prefix(bucket.prefix), kills=10, seed=1)
+    assert landed["writing"] >= 2 and landed["publishing"] >= 2, landed
+
+
+def is_shard_upload(method, path):
+    return method == "PUT" and path.endswith(".safetensors")
+
+
+def test_a_second_run_on_a_prefix_is_refused_while_the_first_lives(tmp_path, bucket, source):
+    outcomes = []
+
+    def second_run(*_):
+        if not outcomes:
+            outcomes.append(run("quantize", source, bucket.url("out"), "-r", "int8", "--overwrite"))
+
+    fp8conv.quantize(source, bucket.url("out"), progress=second_run, **SMALL)
+    assert (outcomes[0].returncode, "another fp8conv is writing" in outcomes[0].stderr) == (2, True)
+    assert fp8conv.verify(bucket.url("out"), source).problems == []
+
+
+@pytest.mark.parametrize("ending", ["finishes", "fails"])
+def test_a_run_that_was_given_up_for_dead_touches_nothing(bucket, source, monkeypatch, ending):
+    """The first run is frozen for longer than its lease, as on a machine that is suspended."""
+    short_lease = "from fp8conv.storage import lease; lease.EXPIRES_AFTER = 1; "
+    script = short_lease + "from fp8conv.cli.app import main; main()"
+    arguments = [
+        "quantize",
+        source,
+        bucket.url("out"),
+        "--max-shard-size",
+        "300kB",
+        "--workers",
+        "1",
+    ]
+    frozen = threading.Event()
+
+    def freeze(method, path):
+        if is_shard_upload(method, path) and not frozen.is_set():
+            first.send_signal(signal.SIGSTOP)
+            frozen.set()
+
+    bucket.proxy.fault = freeze
+    command = [sys.executable, "-P", "-c", script, *arguments]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as first:
+        try:
+            assert frozen.wait(60)
+            monkeypatch.setattr("fp8conv.storage.lease.EXPIRES_AFTER", 1, raising=False)
+            fp8conv.quantize(source, bucket.url("out"), "int8", overwrite=True, **SMALL)
+            published = bucket.snapshot("out", manifest=True)
+            if ending == "fails":
+                shutil.rmtree(source)
+        finally:
+            first.send_signal(signal.SIGCONT)
+        assert first.wait() == 3
+    assert bucket.snapshot("out", manifest=True) == published
+
+
+@pytest.mark.parametrize("overwrite", [[], ["--overwrite"]])
+def test_uploads_after_a_kill_are_not_replaced(tmp_path, bucket, source, overwrite):
+    def kill_at_the_first_file(method, path):
+        if method == "PUT" and "-work/" not in path:
+            process.kill()
+            return "drop"
+
+    bucket.proxy.fault = kill_at_the_first_file
+    with subprocess.Popen([*COMMAND, "quantize", source, bucket.url("out")]) as process:
+        assert process.wait() == -9
+    bucket.proxy.fault = lambda *_: None
+    (mine := tmp_path / "mine").mkdir()
+    for name in ("README.md", "model.safetensors"):
+        (mine / name).write_text("mine")
+    bucket.upload(mine, "out")
+    result = run("quantize", source, bucket.url("out"), *overwrite)
+    assert (result.returncode, "which fp8conv did not write" in result.stderr) == (2, True)
+    assert snapshot(mine).items() <= bucket.snapshot("out").items()
+
+
+def test_an_upload_during_the_run_is_not_replaced(tmp_path, bucket, source):
+    (mine := tmp_path / "mine").mkdir()
+    (mine / "README.md").write_text("mine")
+
+    def upload(method, path):
+        if method == "PUT" and path.endswith("started.json"):
+            bucket.upload(mine, "out")
+
+    bucket.proxy.fault = upload
+    with pytest.raises(InputError, match=r"README\.md appeared during the run"):
+        fp8conv.quantize(source, bucket.url("out"))
+    assert bucket.snapshot("out")["README.md"] == b"mine"
+
+
+def test_a_failure_waits_for_uploads_that_are_closing(tmp_path, bucket):
+    tensors = model_tensors()
+    tensors[UP][-1, -1] = float("nan")
+    bucket.proxy.fault = lambda *request: time.sleep(1.5) if is_shard_upload(*request) else None
+    with pytest.raises(InputError, match="holds NaN"):
+        fp8conv.quantize(save(tmp_path / "in", tensors), bucket.url("out"), workers=4, **SMALL)
+    assert any(is_shard_upload(*request) for request in bucket.proxy.requests)
+    time.sleep(1.5)
+    assert bucket.snapshot("out", manifest=True) == {}
+
+
+def test_overwrite_sets_aside_an_edited_card(tmp_path, bucket, source):
+    fp8conv.quantize(source, bucket.url("out"))
+    (mine := tmp_path / "mine").mkdir()
+    (mine / "README.md").write_text("mine")
+    bucket.upload(mine, "out")
+    summary = fp8conv.quantize(source, bucket.url("out"), "int8", overwrite=True)
+    place = summary.set_aside["README.md"].removeprefix(bucket.url("out/"))
+    assert bucket.snapshot("out")[place] == b"mine"
+    verdict = fp8conv.verify(bucket.url("out"), source)
+    assert (verdict.problems, verdict.notes) == ([], [])
+
+
+@pytest.mark.parametrize("key", ["run#2", "run?2", "run%202", "run 2"])
+def test_a_key_is_taken_as_typed(bucket, source, key):
+    summary = fp8conv.quantize(source, bucket.url(key))
+    assert summary.destination == bucket.url(key)
+    assert "config.json" in bucket.snapshot(key)
+    assert fp8conv.verify(bucket.url(key)).ok
+
+
+def test_single_files_need_no_permission_to_list(tmp_path, bucket, port):
+    remote = bucket.upload(save(tmp_path / "one", model_tensors(), None), "one")
+
+    def deny_listing_and_what_is_missing(method, path):
+        if "list-type" in path:
+            return "403 Forbidden"
+        if method in ("GET", "HEAD"):
+            key = unquote(path).split("/", 2)[2]
+            listed = bucket.client.list_objects_v2(Bucket=servers.BUCKET, Prefix=key)
+            if key not in [item["Key"] for item in listed.get("Contents", [])]:
+                return "403 Forbidden"
+
+    bucket.proxy.fault = deny_listing_and_what_is_missing
+    out = bucket.url("out/m.safetensors")
+    fp8conv.quantize(f"{remote}/model.safetensors", out, "comfyui-fp8")
+    assert fp8conv.verify(out, f"{remote}/model.safetensors").ok
+    assert len(bucket.snapshot("out", manifest=True)) == 2
+    with pytest.raises(InputError, match="s3:ListBucket"):
+        fp8conv.inspect(remote)
+
+
+def test_bulk_deletion_is_not_needed(tmp_path, bucket, source, monkeypatch):
+    monkeypatch.setattr("fp8conv.storage.cloud.RETRIES", 1)
+    bucket.proxy.fault = lambda _, path: "400 Bad Request" if "?delete" in path else None
+    fp8conv.quantize(source, bucket.url("out"))
+    assert fp8conv.verify(bucket.url("out")).ok
+
+
+def test_a_bucket_in_another_region_is_named(bucket):
+    bucket.proxy.fault = lambda *_: "301 Moved Permanently\r\nx-amz-bucket-region: eu-north-1"
+    with pytest.raises(InputError, match="set AWS_REGION=eu-north-1"):
+        fp8conv.inspect(bucket.url("model"))

@@ -227,3 +227,16 @@ def test_the_container_must_suit_the_target(tmp_path, flux):
         fp8conv.quantize(flux, tmp_path / "out.safetensors")
     with pytest.raises(InputError, match=r"end the destination in \.safetensors"):
         fp8conv.quantize(flux, tmp_path / "out", "comfyui-fp8")
+
+
+@pytest.mark.parametrize("marker", [{"convrot": True}, {"params": {"convrot": True}}], ids=str)
+def test_rotated_weights_are_refused(tmp_path, marker):
+    text = json.dumps({"format": "int8_tensorwise"} | marker).encode()
+    tensors = {
+        "m.weight": torch.ones(8, 8, dtype=torch.int8),
+        "m.weight_scale": torch.tensor(1.0),
+        "m.comfy_quant": torch.tensor(list(text), dtype=torch.uint8),
+    }
+    save_file(tensors, tmp_path / "in.safetensors")
+    with pytest.raises(InputError, match="rotated int8_tensorwise"):
+        fp8conv.dequantize(tmp_path / "in.safetensors", tmp_path / "out.safetensors")

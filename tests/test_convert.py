@@ -35,7 +35,9 @@ from fp8conv import InputError, ops, reference
 from fp8conv.recipe import built_in_recipes, load_recipe
 from fp8conv.scheme import Scheme
 
-ENGINE_RECIPES = [name for name in built_in_recipes() if not name.startswith("comfyui")]
+ENGINE_RECIPES = [
+    name for name in built_in_recipes() if not name.startswith(("comfyui", "diffusers"))
+]
 EVERYTHING = [{"match": "**"}]
 
 
@@ -367,7 +369,6 @@ def test_fnuz_converted_twice_keeps_its_values(tmp_path):
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
 def test_nan_or_inf_is_an_error_naming_the_tensor(tmp_path, recipe, bad, device):
     tensors = model_tensors()
-    tensors["model.norm.weight"][0] = bad  # Kept tensors are copied whatever they hold.
     tensors[V][-1, -1] = bad
     with pytest.raises(InputError, match=f"{V} holds NaN or Inf"):
         fp8conv.quantize(save(tmp_path / "in", tensors), tmp_path / "out", recipe, device=device)

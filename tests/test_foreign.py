@@ -2,7 +2,9 @@
 
 import pytest
 import torch
-from checkpoints import LLAMA, STACKED, load, random_tensors, read_json, save, write_json
+import transformers
+from checkpoints import LLAMA, SHAPELESS, STACKED, load, random_tensors, read_json, save, write_json
+from safetensors.torch import save_file
 from tensors import assert_same_bytes, weights
 
 import fp8conv
@@ -30,10 +32,14 @@ ALL = 10**9
 
 @pytest.fixture(scope="module")
 def three_layers(smollm, tmp_path_factory):
-    tensors = {
-        n: x for n, x in load(smollm).items() if any(f"layers.{i}." in n for i in (0, 11, 29))
-    }
-    config = read_json(smollm / "config.json")
+    numbers, tensors = {"0": "0", "11": "1", "29": "2"}, {}
+    for name, x in load(smollm).items():
+        parts = name.split(".")
+        if parts[1] != "layers":
+            tensors[name] = x[:1000].clone()
+        elif parts[2] in numbers:
+            tensors[".".join([*parts[:2], numbers[parts[2]], *parts[3:]])] = x
+    config = read_json(smollm / "config.json") | {"num_hidden_layers": 3, "vocab_size": 1000}
     return save(tmp_path_factory.mktemp("smollm"), tensors, config, shards=2)
 
 
@@ -57,7 +63,11 @@ def test_llm_compressors_output_decodes_exactly_and_verifies(
     scheme = preset_name_to_scheme(preset, ["Linear"])
     scheme.weights = scheme.weights.model_copy(update=changes)
     model_free_ptq(
-        three_layers, tmp_path / "theirs", scheme=scheme, ignore=["lm_head"], device="cpu"
+        three_layers,
+        tmp_path / "theirs",
+        scheme=scheme,
+        ignore=["lm_head", "re:.*embed_tokens"],
+        device="cpu",
     )
     fp8conv.dequantize(tmp_path / "theirs", tmp_path / "back", device=device)
     theirs, back = load(tmp_path / "theirs"), load(tmp_path / "back")
@@ -138,7 +148,7 @@ def test_each_dialect_decodes_with_weight_and_scale_in_different_shards(
         if config is NESTED
         else {"text_config": {"quantization_config": config}, "quantization_config": config}
     )
-    source = save(tmp_path / "in", tensors, LLAMA | described, shards=3)
+    source = save(tmp_path / "in", tensors, SHAPELESS | described, shards=3)
     if config is NESTED:
         write_json(source / "hf_quant_config.json", config)
     assert fp8conv.verify(source).problems == []
@@ -245,3 +255,29 @@ def test_raw_output_is_not_read_without_its_manifest(tmp_path):
     (tmp_path / "raw.fp8conv-manifest.json").unlink()
     with pytest.raises(InputError, match="without its manifest"):
         fp8conv.dequantize(tmp_path / "raw.safetensors", tmp_path / "back.safetensors")
+
+
+@pytest.mark.parametrize("smoothed", [False, True])
+def test_sound_gptq_and_smoothquant_output_is_judged_by_its_method(
+    tmp_path, three_layers, smollm, smoothed
+):
+    from llmcompressor import oneshot
+    from llmcompressor.modifiers.quantization import GPTQModifier
+    from llmcompressor.modifiers.transform.smoothquant import SmoothQuantModifier
+
+    tokens = torch.randint(1000, (8, 256), generator=torch.Generator().manual_seed(0))
+    data = torch.utils.data.DataLoader([{"input_ids": row} for row in tokens])
+    model = transformers.AutoModelForCausalLM.from_pretrained(three_layers)
+    steps = [SmoothQuantModifier()] if smoothed else []
+    steps.append(GPTQModifier(targets="Linear", scheme="W8A8", ignore=["lm_head"]))
+    oneshot(model, recipe=steps, dataset=data, processor=str(smollm))
+    model.save_pretrained(theirs := tmp_path / "theirs")
+    verdict = fp8conv.verify(theirs, three_layers)
+    assert verdict.problems == []
+    assert any("SmoothQuant" in why for why in verdict.skipped.values()) == smoothed
+
+    tensors, (k, v) = load(theirs), (f"model.layers.1.self_attn.{x}_proj.weight" for x in "kv")
+    tensors[f"{k}_scale"], tensors[f"{v}_scale"] = tensors[f"{v}_scale"], tensors[f"{k}_scale"]
+    save_file(tensors, theirs / "model.safetensors")
+    if not smoothed:
+        assert {problem.name for problem in fp8conv.verify(theirs, three_layers).problems} == {k, v}

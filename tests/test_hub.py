@@ -7,7 +7,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from checkpoints import read_json, run, save, snapshot
+from checkpoints import model_tensors, read_json, run, save, snapshot
 
 import fp8conv
 
@@ -16,7 +16,8 @@ COMMIT, TOKEN = "c" * 40, "hf_dummytoken"
 
 
 class Hub(BaseHTTPRequestHandler):
-    """Redirects to signed URLs on another port, each of which expires after a few reads."""
+    """Redirects to signed URLs on another port, each of which expires after `reads allowed`
+    and, like those of the Hub's CDN, is bound to the range that it was asked for with."""
 
     def log_message(self, *_):
         pass
@@ -34,7 +35,10 @@ class Hub(BaseHTTPRequestHandler):
             state["tokens at the cdn"].add(self.headers["Authorization"])
             state["reads"][self.path] = reads = state["reads"].get(self.path, 0) + 1
             start, end = map(int, re.findall(r"\d+", self.headers["Range"]))
-            if reads > 3 or (state["broken"] and start > 0):
+            bound = self.path.partition("&range=")[2]
+            if bound and bound != self.headers["Range"]:
+                return self.reply(403)
+            if reads > state["reads allowed"] or (state["broken"] and start > 0):
                 return self.reply(403)
             state["sent"] += end + 1 - start
             return self.reply(206, state["files"][path[5:]][start : end + 1])
@@ -49,7 +53,7 @@ class Hub(BaseHTTPRequestHandler):
             signed = (
                 f"{state['cdn']}/cdn/{path.split(COMMIT)[1][1:]}?Signature=secret{state['signed']}"
             )
-            return self.reply(302, Location=signed)
+            return self.reply(302, Location=f"{signed}&range={self.headers['Range'] or ''}")
         if path.endswith(f"/tree/{COMMIT}"):
             tree = [
                 {"type": "file", "path": n, "size": len(d), "oid": "0"}
@@ -69,6 +73,7 @@ def hub(tmp_path, monkeypatch):
         "sent": 0,
         "signed": 0,
         "broken": False,
+        "reads allowed": 3,
         "tokens at the cdn": set(),
     }
     servers = [ThreadingHTTPServer(("127.0.0.1", 0), Hub) for _ in range(2)]
@@ -154,3 +159,37 @@ def test_cached_files_are_not_fetched_again(tmp_path, hub):
     (tmp_path / "in").rename(folder)
     assert run("quantize", "owner/model", tmp_path / "out").returncode == 0
     assert hub["sent"] == 0
+
+
+def test_each_file_is_resolved_once(tmp_path, hub):
+    hub["reads allowed"] = 1000
+    result = run("quantize", "owner/model", tmp_path / "out", "--max-shard-size", "200kB")
+    assert result.returncode == 0
+    assert hub["signed"] == len(hub["files"]) < sum(hub["reads"].values()) / 3
+
+
+class PlainServer(Hub):
+    def do_GET(self):
+        state = self.server.state
+        start, end = map(int, re.findall(r"\d+", self.headers["Range"]))
+        headers = {"Content_Range": f"bytes {start}-{end}/{len(state['data'])}"} | state["headers"]
+        self.reply(206, state["data"][start : end + 1], **headers)
+
+
+@pytest.mark.parametrize("headers", [{}, {"ETag": 'W/"weak"'}])
+def test_a_url_without_a_strong_etag_is_judged_by_its_content(tmp_path, headers):
+    first, second = (
+        snapshot(save(tmp_path / str(seed), model_tensors(seed=seed)))["model.safetensors"]
+        for seed in (0, 1)
+    )
+    with ThreadingHTTPServer(("127.0.0.1", 0), PlainServer) as server:
+        server.state = {"data": first, "headers": headers}
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        url = f"http://127.0.0.1:{server.server_port}/model.safetensors"
+        arguments = url, tmp_path / "out.safetensors", "comfyui-fp8"
+        statuses = [fp8conv.quantize(*arguments).status for _ in range(2)]
+        server.state["data"] = second
+        statuses.append(fp8conv.quantize(*arguments, overwrite=True).status)
+        server.shutdown()
+    assert statuses == ["written", "up to date", "written"]
+    assert fp8conv.verify(tmp_path / "out.safetensors", tmp_path / "1").ok

@@ -1,5 +1,7 @@
 """The tensor API: odd inputs, its options, and agreement with other libraries."""
 
+from pathlib import Path
+
 import ml_dtypes
 import pytest
 import torch
@@ -190,3 +192,30 @@ def test_contiguous_input_is_not_copied():
         before = torch.cuda.memory_allocated()
         ops.quantize(x, scheme)
         assert torch.cuda.max_memory_allocated() - before < 0.6 * x.nbytes
+
+
+def test_a_lazily_negated_tensor_keeps_its_sign(device):
+    x = weights(4, 64).to(device)
+    assert_same_result(ops.quantize(torch._neg_view(x)), ops.quantize(-x))
+
+
+def test_a_sparse_tensor_is_refused():
+    with pytest.raises(InputError, match="must be dense"):
+        ops.quantize(weights(4, 64).to_sparse())
+
+
+@pytest.mark.parametrize(("rounding", "expected"), [("rceil", 0.5), ("floor", 0.25)])
+def test_a_given_scale_is_rounded_as_the_manual_says(rounding, expected):
+    scheme = Scheme(scale="pow2", scale_rounding=rounding, scale_from=0.3)
+    assert ops.quantize(weights(1, 8), scheme).scales.item() == expected
+    manual = " ".join((Path(__file__).parents[1] / "docs/recipes.md").read_text().split())
+    assert "A given scale is rounded up to its stored type, or down under `floor`." in manual
+
+
+@pytest.mark.gpu
+def test_smoothing_of_more_than_2_to_the_31_elements():
+    x = torch.empty(65537, 32768, dtype=torch.bfloat16, device="cuda").normal_()
+    smoothing = weights(32768).cuda(), 1 + weights(32768, seed=1).abs().cuda()
+    values, status = ops.fake_quantize(x, "int8", smoothing=smoothing)
+    status.check()
+    assert_same_bytes(values[-3:], ops.fake_quantize(x[-3:], "int8", smoothing=smoothing).values)

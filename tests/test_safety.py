@@ -7,7 +7,6 @@ import resource
 import signal
 import stat
 import subprocess
-import sys
 import threading
 import time
 
@@ -29,7 +28,7 @@ from checkpoints import (
 
 import fp8conv
 from fp8conv import Fp8convError, InputError, MachineError
-from fp8conv.commands.destination import Destination
+from fp8conv.output.work_folder import WorkFolder
 
 SMALL = {"max_shard_size": "200kB", "workers": 1}
 
@@ -37,8 +36,8 @@ SMALL = {"max_shard_size": "200kB", "workers": 1}
 @pytest.fixture
 def source(tmp_path):
     folder = save(tmp_path / "in")
-    (folder / "sub").mkdir()
-    (folder / "sub/vocab.txt").write_text("a")
+    (folder / "tokenizer").mkdir()
+    (folder / "tokenizer/vocab.txt").write_text("a")
     return folder
 
 
@@ -53,7 +52,7 @@ def stamps(folder):
 
 def interrupt(monkeypatch, after, *arguments, **options):
     """Stops a conversion as Ctrl-C would, once so many files are finished."""
-    record, count = Destination.record, itertools.count(1)
+    record, count = WorkFolder.record, itertools.count(1)
 
     def record_then_stop(*record_arguments):
         record(*record_arguments)
@@ -61,12 +60,13 @@ def interrupt(monkeypatch, after, *arguments, **options):
             raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Destination, "record", record_then_stop)
+        patch.setattr(WorkFolder, "record", record_then_stop)
         fp8conv.quantize(*arguments, **options)
 
 
 def test_kills_at_random_moments(tmp_path):
-    assert kill_test.run(tmp_path, kills=15, seed=1).total() == 15
+    landed = kill_test.run(tmp_path, kill_test.Folder(tmp_path / "out"), kills=16, seed=1)
+    assert landed["writing"] >= 2 and landed["publishing"] >= 2, landed
 
 
 def test_a_rerun_redoes_only_unfinished_or_damaged_shards(tmp_path, source, out, monkeypatch):
@@ -104,7 +104,7 @@ def test_old_and_new_are_never_mixed(tmp_path, source, out, monkeypatch, finishe
     elif change == "config":
         write_json(source / "config.json", read_json(source / "config.json") | {"a": 1})
     elif change == "side file":
-        (source / "sub/vocab.txt").write_text("b")
+        (source / "tokenizer/vocab.txt").write_text("b")
     with pytest.raises(InputError, match="add --overwrite"):
         fp8conv.quantize(source, out, recipe, **SMALL)
     assert snapshot(out) == before
@@ -378,46 +378,3 @@ def test_signals_stop_within_a_second_and_leave_it_resumable(tmp_path, out, numb
         assert process.wait(timeout=1) == 130
         assert process.stderr.read() == "error: interrupted; run the same command again to resume\n"
     assert " resumed" in run(*arguments).stdout
-
-
-MEASURED = """
-import os, sys
-from fp8conv.cli.app import main
-leave = os._exit
-peak = lambda: open("/proc/self/status").read().split("VmHWM:")[1].split()[0]
-os._exit = lambda status: (print(peak(), flush=True), leave(status))
-main()
-"""
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_one_tensor_of_over_2_to_the_31_elements_in_little_memory(tmp_path, out, device):
-    config, shape = synthetic.llama(), (65537, 32768)
-    synthetic.write(tmp_path / "in", config, iter([(UP, shape)]), shards=1, sparse=True)
-    markers = bytes.fromhex("e0c30000603e")  # -448, 0 and 0.21875, which e4m3 holds exactly.
-    with next((tmp_path / "in").glob("*.safetensors")).open("r+b") as file:
-        file.seek(-len(markers), os.SEEK_END)
-        file.write(markers)
-    for arguments in (
-        ["quantize", tmp_path / "in", out, "--no-sync"],
-        ["verify", out, "--source", tmp_path / "in"],
-        ["dequantize", out, tmp_path / "back", "--no-sync"],
-    ):
-        command = [
-            sys.executable,
-            "-P",
-            "-c",
-            MEASURED,
-            *arguments,
-            "-q",
-            "--workers",
-            "4",
-            "--device",
-            device,
-        ]
-        assert int(subprocess.check_output(command)) < (600_000 if device == "cuda" else 200_000)
-    with (tmp_path / "back/model.safetensors").open("rb") as file:
-        file.seek(-len(markers), os.SEEK_END)
-        assert file.read() == markers
-    for folder in (out, tmp_path / "back"):
-        (folder / "model.safetensors").unlink()

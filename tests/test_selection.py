@@ -6,6 +6,7 @@ from checkpoints import (
     DOWN,
     LLAMA,
     MOE,
+    SHAPELESS,
     STACKED,
     K,
     Q,
@@ -14,6 +15,7 @@ from checkpoints import (
     model_tensors,
     quantization_config,
     random_tensors,
+    read_json,
     recipe_file,
     save,
 )
@@ -87,7 +89,11 @@ def test_everything_but_linear_layers_is_kept_with_a_reason_and_listed(tmp_path,
 
 def test_a_tied_head_is_ignored_although_it_has_no_tensor(tmp_path, convert):
     base = {name: x for name, x in model_tensors().items() if name != "lm_head.weight"}
-    convert(base=base, rules=[{"match": "lm_head", "keep": True}])
+    convert(
+        config=LLAMA | {"tie_word_embeddings": True},
+        base=base,
+        rules=[{"match": "lm_head", "keep": True}],
+    )
     assert quantization_config(tmp_path / "out")["ignore"] == ["model.embed_tokens", "lm_head"]
 
 
@@ -109,6 +115,7 @@ def test_patterns_match_whole_segments(convert):
     }
     fates = convert(
         extra,
+        SHAPELESS,
         base={},
         rules=[{"match": m, "keep": True} for m in ("**.mlp.gate", "**.layers.1.**")],
     )
@@ -165,7 +172,9 @@ def test_a_recipe_that_splits_a_fused_group_is_refused(convert, config, rule):
 
 def test_a_layer_without_v_proj_is_legal(convert):
     fates = convert(
-        base={name: x for name, x in model_tensors().items() if name != V}, recipe="fp8-tensor"
+        config=LLAMA | {"attention_k_eq_v": True},
+        base={name: x for name, x in model_tensors().items() if name != V},
+        recipe="fp8-tensor",
     )
     assert fates[K[:-7]] == "e4m3 tensor"
 
@@ -200,11 +209,14 @@ def test_nothing_to_quantize_is_an_error(convert):
 
 
 def test_a_shape_that_loaders_refuse_is_kept_with_its_group(convert):
-    fates = convert({K: (192, 256)}, recipe="fp8-block")
+    fates = convert({K: (192, 256)}, SHAPELESS, model_tensors(), recipe="fp8-block")
     assert "not a multiple of 128" in fates[K[:-7]]
     assert fates[Q[:-7]].startswith("fused with") and fates[V[:-7]].startswith("fused with")
     assert fates[f"{L0}.self_attn.o_proj"] == "e4m3 128x128"
-    assert "multiple of 32" in convert({DOWN: (256, 100)}, recipe="mxfp8")[DOWN[:-7]]
+    assert (
+        "multiple of 32"
+        in convert({DOWN: (256, 100)}, SHAPELESS, model_tensors(), recipe="mxfp8")[DOWN[:-7]]
+    )
 
 
 def test_deepseeks_ragged_projection_is_quantized(tmp_path, convert):
@@ -216,7 +228,7 @@ def test_deepseeks_ragged_projection_is_quantized(tmp_path, convert):
 
 
 def test_the_plan_states_the_tensor_parallel_sizes(convert):
-    config = MOE | {"num_attention_heads": 64, "num_key_value_heads": 4}
+    config = SHAPELESS | {"num_attention_heads": 64, "num_key_value_heads": 4}
     shapes = {
         f"{L0}.mlp.experts.0.up_proj.weight": (1536, 128),
         f"{L0}.mlp.experts.0.down_proj.weight": (128, 1536),
@@ -285,3 +297,71 @@ def test_a_name_that_the_output_needs_twice_is_refused(convert):
         convert(
             base={"w": weights(4, 4), "w_scale": weights(4)}, target="raw", rules=[{"match": "w"}]
         )
+
+
+def test_stacked_experts_allow_the_same_parallel_sizes_as_single_ones(convert):
+    heads = {"num_attention_heads": 8, "num_key_value_heads": 8, "hidden_size": 128}
+    experts = f"{L0}.mlp.experts"
+    singles = {f"{experts}.0.{x}_proj.weight": (512, 128) for x in ("gate", "up")}
+    singles[f"{experts}.0.down_proj.weight"] = (128, 512)
+    stacked = {f"{experts}.gate_up_proj": (1, 1024, 128), f"{experts}.down_proj": (1, 128, 512)}
+    for shapes in (singles, stacked):
+        convert(shapes, heads | {"model_type": "qwen3_moe"}, base={}, recipe="fp8-block")
+        assert convert.summary.tensor_parallel == [1, 2, 4]
+
+
+@pytest.mark.parametrize(
+    "later",
+    [
+        {"match": "**.down_proj", "keep": True},
+        {"match": "**.down_proj", "scheme": {"dtype": "int8"}},
+        {"match": f"{L0}.**", "keep": True},  # Its norms are not taken, but were kept anyway.
+    ],
+)
+def test_a_rule_that_an_earlier_one_shadows_is_an_error(convert, later):
+    with pytest.raises(InputError, match=r"has no effect, as the earlier rule for '\*\*\.\*_proj'"):
+        convert(rules=[{"match": "**.*_proj", "scheme": {"scale": "bf16"}}, later])
+
+
+def test_a_rule_whose_scheme_fits_none_of_its_layers_is_an_error(tmp_path, smollm):
+    rules = [{"match": "**.mlp.down_proj", "scheme": {"group": [128, 128]}}]
+    with pytest.raises(InputError, match=r"has no effect.*fits none.*not a multiple of 128"):
+        fp8conv.quantize(smollm, tmp_path / "out", recipe_file(tmp_path, rules=rules))
+
+
+@pytest.mark.parametrize("recipe", ["fp8-channel", "mxfp8", "int8", "fp8-tensor", "fp8-block"])
+def test_llama_4_keeps_q_and_k_where_sglang_would_part_rows_from_scales(convert, recipe):
+    fates = convert(config=STACKED, recipe=recipe)
+    quantized = [fates[name[:-7]].startswith(("e4m3", "int8")) for name in (Q, K, V)]
+    assert quantized == [recipe in ("fp8-tensor", "fp8-block")] * 3
+    assert fates[f"{L0}.self_attn.o_proj"].startswith(("e4m3", "int8"))
+
+
+@pytest.mark.parametrize("recipe", ["fp8-channel", "fp8-block"])
+def test_deepseek_v4(tmp_path, convert, recipe):
+    quantized = ["attn.wq_a", "attn.wkv", "attn.wq_b", "attn.wo_b", "ffn.experts.0.w1"]
+    kept = ["attn.compressor.wkv", "attn.compressor.wgate", "attn.indexer.compressor.wkv"]
+    (quantized if recipe == "fp8-block" else kept).append("attn.wo_a")
+    shapes = {f"layers.0.{name}.weight": (128, 128) for name in quantized + kept}
+    config = {"model_type": "deepseek_v4", "expert_dtype": "fp4"}
+    fates = convert(shapes, config, base={}, recipe=recipe)
+    found = {name[9:] for name, fate in fates.items() if fate.startswith("e4m3")}
+    assert found == set(quantized)
+    assert read_json(tmp_path / "out/config.json")["expert_dtype"] == "fp8"
+    fp8conv.dequantize(tmp_path / "out", tmp_path / "back")
+    assert "expert_dtype" not in read_json(tmp_path / "back/config.json")
+
+
+def test_fake_output_and_scales_describe_the_real_conversion(tmp_path):
+    source = save(tmp_path / "in", model_tensors() | random_tensors({K: (64, 256)}), SHAPELESS)
+    for group in ("128x128", "tensor"):
+        made = {}
+        for output in ("quantized", "fake", "scales"):
+            out = tmp_path / f"{group}-{output}"
+            recipe = recipe_file(tmp_path, scheme={"group": group}, output=output)
+            fp8conv.quantize(source, out, recipe)
+            made[output] = load(out)
+        fp8conv.dequantize(tmp_path / f"{group}-quantized", tmp_path / f"{group}-back")
+        torch.testing.assert_close(made["fake"], load(tmp_path / f"{group}-back"), rtol=0, atol=0)
+        real = {n: x.flatten().tolist() for n, x in made["quantized"].items() if "_scale" in n}
+        assert {name: x.flatten().tolist() for name, x in made["scales"].items()} == real

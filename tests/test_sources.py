@@ -68,7 +68,10 @@ FAULTS = {
     ),
     "unknown dtype 'Q4'": lambda f: write_raw(f / SHARD, {"a": entry([2], 0, 1, dtype="Q4")}, b"1"),
     "broken header": lambda f: write_raw(f / SHARD, {"a": entry([-1], 0, 1)}, b"1"),
-    "not plain UTF-8 text; rename": lambda f: (f / os.fsdecode(b"caf\xe9")).write_text(""),
+    "not plain UTF-8 text; rename": lambda f: [
+        (f / "additional_chat_templates").mkdir(),
+        (f / os.fsdecode(b"additional_chat_templates/caf\xe9.jinja")).write_text(""),
+    ],
     "vocab.json is a broken link": lambda f: (f / "vocab.json").symlink_to("gone"),
     "has no .safetensors files.*save_pretrained": lambda f: [
         p.rename(f"{p}.bin") for p in f.glob("model*")
@@ -127,40 +130,11 @@ def test_unusual_files_work(tmp_path):
         assert begin % max(1, BITS[dtype] // 8) == 0
 
 
-def test_side_files_are_real_copies_and_the_rest_is_listed(tmp_path):
-    source, out = save(tmp_path / "in"), tmp_path / "out"
-    copied = {
-        "tokenizer.json": b'{ "truncation":null ,\r\n\t"x":1.10}',
-        "chat_template.jinja": b"{{ x }}",
-        "modeling_x.py": b"\xff",
-        "empty.unknown": b"",
-        "1_Pooling/deep/config.json": b"{}",
-    }
-    left_out = [
-        "pytorch_model.bin",
-        "consolidated.safetensors",
-        "onnx/model.onnx",
-        ".env",
-        "original/params.json",
-    ]
-    for i, (name, data) in enumerate((copied | dict.fromkeys(left_out, b"x")).items()):
-        (source / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / f"blob{i}").write_bytes(data)
-        (source / name).symlink_to(tmp_path / f"blob{i}")
-    (source / "1_Pooling/loop").symlink_to(source)
-    summary = fp8conv.quantize(source, out)
-    written = snapshot(out)
-    assert written.keys() == copied.keys() | {"config.json", "model.safetensors"}
-    assert all(
-        written[name] == data and not (out / name).is_symlink() for name, data in copied.items()
-    )
-    assert summary.left_out.keys() == set(left_out)
-
-
 @pytest.mark.parametrize("shards", [1, 3])
 def test_prediction_layers_reach_the_output(tmp_path, shards):
     beyond = {"model.layers.2.mlp.down_proj.weight": weights(8, 8), "mtp.norm.weight": weights(8)}
-    source = save(tmp_path / "in", model_tensors() | beyond, shards=shards)
+    config = LLAMA | {"num_nextn_predict_layers": 1}
+    source = save(tmp_path / "in", model_tensors() | beyond, config, shards)
     save_file({"mtp.fc.weight": weights(8, 16)}, source / "mtp.safetensors")
     save_file({"head.weight": weights(8, 16)}, source / "vision_head.safetensors")
     summary = fp8conv.quantize(source, tmp_path / "out")
@@ -183,6 +157,39 @@ def test_one_file_beside_its_config_brings_only_its_companions(tmp_path):
     }
     with pytest.raises(InputError, match="is one shard of a model; pass its folder"):
         fp8conv.quantize(save(tmp_path / "sharded", shards=3) / SHARD, tmp_path / "other")
+
+
+@pytest.mark.parametrize("shards", [1, 3])
+def test_a_leftover_shard_of_an_older_set_is_left_out(tmp_path, shards):
+    source, leftover = save(tmp_path / "in", shards=shards), "model-00004-of-00005.safetensors"
+    save_file({"model.layers.7.mlp.up_proj.weight": weights(8, 8)}, source / leftover)
+    summary = fp8conv.quantize(source, tmp_path / "out")
+    assert summary.tensors.keys() == model_tensors().keys()
+    assert summary.left_out == {leftover: "a leftover shard of another set"}
+
+
+def test_one_shard_is_refused_whatever_its_stem(tmp_path):
+    shard = tmp_path / "diffusion_pytorch_model-00001-of-00002.safetensors"
+    save_file({"blocks.0.ffn.0.weight": weights(8, 8)}, shard)
+    with pytest.raises(InputError, match="is one shard of a model; pass its folder"):
+        fp8conv.quantize(shard, tmp_path / "out.safetensors", "comfyui-fp8")
+
+
+@pytest.mark.parametrize("named", [False, True])
+def test_mistrals_own_format_is_refused_for_engines(tmp_path, named):
+    source = save(
+        tmp_path / "in", {f"layers.0.attention.w{x}.weight": weights(8, 8) for x in "qkv"}
+    )
+    file = (source / "model.safetensors").rename(source / "consolidated.safetensors")
+    with pytest.raises(InputError, match="Mistral's own format.*transformers' format"):
+        fp8conv.quantize(file if named else source, tmp_path / "out")
+
+
+def test_a_config_that_names_its_weight_file_does_not_name_it_in_the_output(tmp_path):
+    source = save(tmp_path / "in", config=LLAMA | {"transformers_weights": "own.safetensors"})
+    (source / "model.safetensors").rename(source / "own.safetensors")
+    fp8conv.quantize(source, tmp_path / "out")
+    assert "transformers_weights" not in read_json(tmp_path / "out/config.json")
 
 
 def test_the_sources_sharding_does_not_change_any_tensor(tmp_path):

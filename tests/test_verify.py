@@ -1,14 +1,19 @@
 """verify catches each kind of damage, and names the tensor or the file."""
 
+import itertools
+import re
 import shutil
+from contextlib import nullcontext
 
 import pytest
 import torch
 from checkpoints import (
     DOWN,
     LLAMA,
+    MOE,
     UP,
     K,
+    Q,
     V,
     flip_bit,
     load,
@@ -86,7 +91,7 @@ def test_a_truncated_or_missing_shard(out):
     ("name", "old", "new"),
     [
         ("tokenizer.json", b"null", b"2048"),
-        ("config.json", b"320", b"321"),
+        ("config.json", b"bfloat16", b"bfloat61"),
         ("model.safetensors.index.json", b"total_size", b"total_sise"),
         ("model-00001-*", b'"pt"', b'"tf"'),
         (MANIFEST, b"{", b"["),
@@ -109,8 +114,8 @@ def test_the_only_shard_missing_or_the_quantization_config_broken(tmp_path, sour
 
 
 def test_an_extra_or_missing_file(out):
-    (out / "tokenizer.json").rename(out / "added.txt")
-    assert blamed(out) == {"added.txt", "tokenizer.json"}
+    (out / "tokenizer.json").rename(out / "vocab.json")
+    assert blamed(out) == {"vocab.json", "tokenizer.json"}
 
 
 def test_without_a_manifest_it_says_what_it_could_not_check(tmp_path, source):
@@ -250,6 +255,14 @@ def test_logits_fail_on_a_model_whose_tensors_are_all_sound(tmp_path, smollm):
     assert "is broken: KL" in finding.problem
 
 
+def test_logits_run_although_tensors_are_far_from_the_source(tmp_path, smollm):
+    folder = without_manifest(tmp_path, smollm, change=lambda t: t[f"{UP}_scale"].mul_(1.1))
+    (tmp_path / "text.txt").write_text("The quick brown fox jumps over the lazy dog. " * 8)
+    verdict = fp8conv.verify(folder, smollm, logits=True, text=tmp_path / "text.txt")
+    assert [finding.name for finding in verdict.problems] == [UP]
+    assert 0 < verdict.logits.kl < 0.1
+
+
 def test_logits_of_a_masked_language_model(tmp_path, smollm, monkeypatch):
     monkeypatch.setitem(
         MODELS, "BertForMaskedLM", MODELS["BertForMaskedLM"] | {"vocab_size": 49152}
@@ -273,3 +286,157 @@ def test_inspect_folds_layers_and_works_without_a_manifest(tmp_path, source, out
         assert rows["model.layers.#.mlp.up_proj.weight"].count == LLAMA["num_hidden_layers"]
         assert rows["lm_head.weight"].kept == "the output head"
         assert len(inspection.worst) == (10 if folder == out else 0)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32, torch.float64])
+@pytest.mark.parametrize(
+    ("name", "value", "sound"),
+    [
+        ("model.norm.weight", torch.nan, False),
+        ("model.norm.weight", -torch.inf, False),
+        ("mask", torch.nan, False),
+        ("mask", -torch.inf, True),
+    ],
+)
+def test_a_kept_tensor_that_is_no_number(
+    tmp_path, source, name, value, sound, dtype, small_stripes
+):
+    bad = torch.ones(9999, dtype=dtype)
+    bad[-2] = value
+    folder = without_manifest(tmp_path, source, change=lambda tensors: tensors.update({name: bad}))
+    assert blamed(folder) == (set() if sound else {name})
+    original = save(tmp_path / "bad", model_tensors() | {name: bad})
+    with nullcontext() if sound else pytest.raises(InputError, match=f"{name} holds NaN or Inf"):
+        fp8conv.quantize(original, tmp_path / "out")
+
+
+def with_kv_scales(tmp_path, source, shape, change=lambda tensors: None):
+    def add(tensors):
+        for layer, part in itertools.product(range(2), "kv"):
+            tensors[f"model.layers.{layer}.self_attn.{part}_scale"] = torch.full(shape, 0.5)
+        change(tensors)
+
+    folder = without_manifest(tmp_path, source, change=add)
+    config = read_json(folder / "config.json")
+    config["quantization_config"]["kv_cache_scheme"] = {"num_bits": 8, "type": "float"}
+    write_json(folder / "config.json", config)
+    return folder
+
+
+K_SCALE = "model.layers.1.self_attn.k_scale"
+
+
+@pytest.mark.parametrize("shape", [(1,), (2, 1, 1)])
+@pytest.mark.parametrize("value", [torch.nan, 0, -1, None])
+def test_a_bad_or_missing_kv_scale(tmp_path, source, shape, value):
+    def damage(tensors):
+        return tensors.pop(K_SCALE) if value is None else tensors[K_SCALE][-1].fill_(value)
+
+    assert blamed(with_kv_scales(tmp_path, source, shape, damage)) == {K_SCALE}
+
+
+@pytest.mark.parametrize("command", [fp8conv.quantize, fp8conv.dequantize])
+def test_kv_scales_per_head_go_with_their_config(tmp_path, source, command):
+    folder = with_kv_scales(tmp_path, source, (2, 1, 1))
+    assert blamed(folder, source) == set()
+    assert K_SCALE in command(folder, tmp_path / "out").left_out
+    assert K_SCALE not in load(tmp_path / "out")
+    assert "kv_cache_scheme" not in (tmp_path / "out/config.json").read_text()
+
+
+def drop(part):
+    return lambda tensors: [tensors.pop(name) for name in list(tensors) if part in name]
+
+
+def halve(name):
+    parts = name, f"{name}_scale"
+    return lambda tensors: tensors.update({n: tensors[n].chunk(2)[0].clone() for n in parts})
+
+
+@pytest.mark.parametrize(
+    ("change", "settings", "message"),
+    [
+        (drop("layers.1."), {}, "model.layers.1: missing"),
+        (drop("layers.1.mlp.up_proj"), {}, f"{UP} is missing"),
+        (drop("embed_tokens"), {}, "no embedding has the 320 tokens"),
+        (drop("lm_head"), {}, "lm_head is missing"),
+        (halve(Q), {}, f"{Q} is [128, 256], but"),
+        (halve(UP), {}, f"{UP} is [192, 256], but"),
+        (halve(DOWN), {}, f"{DOWN} is [128, 384], but"),
+        (drop("nothing"), {"num_hidden_layers": 3}, "model.layers.2: missing"),
+        (drop("nothing"), {"num_hidden_layers": 1}, "config.json gives 1 layers, but"),
+        (drop("nothing"), {"hidden_size": 512}, "by 512"),
+    ],
+)
+def test_tensors_that_do_not_fit_the_config(tmp_path, source, change, settings, message):
+    folder = without_manifest(tmp_path, source, change=change)
+    write_json(folder / "config.json", read_json(folder / "config.json") | settings)
+    assert any(message in finding.problem for finding in fp8conv.verify(folder).problems)
+
+
+def test_a_missing_expert(tmp_path):
+    source = save(tmp_path / "moe", config=MOE)
+    folder = without_manifest(tmp_path, source, change=drop("layers.1.mlp.experts.2."))
+    assert "model.layers.1.mlp.experts.2.up_proj.weight" in blamed(folder)
+
+
+@pytest.mark.parametrize("recipe", ["fp8-channel", "fp8-block"])
+def test_a_bf16_head_under_a_prefix_in_no_ignore_list(tmp_path, recipe):
+    tensors = {f"language_model.{name}": x for name, x in model_tensors().items()}
+    folder = without_manifest(tmp_path, save(tmp_path / "prefixed", tensors), recipe)
+    assert blamed(folder) == set()
+    config = read_json(folder / "config.json")
+    for key, value in config["quantization_config"].items():
+        if isinstance(value, list):
+            config["quantization_config"][key] = [x for x in value if "lm_head" not in str(x)]
+    write_json(folder / "config.json", config)
+    assert blamed(folder) == {"language_model.lm_head.weight"}
+
+
+def test_only_the_checks_that_were_made_are_claimed(tmp_path, source, out):
+    assert "the config fits the embedding, head, layers, widths" in fp8conv.verify(out).checked
+    fp8conv.quantize(source, tmp_path / "one.safetensors", "comfyui-fp8")
+    (tmp_path / "one.fp8conv-manifest.json").unlink()
+    claims = " ".join(fp8conv.verify(tmp_path / "one.safetensors").checked)
+    assert not re.search("index|config|checksum", claims)
+
+
+@pytest.mark.parametrize("with_source", [False, True])
+def test_a_plain_folder_is_nothing_to_verify(source, with_source):
+    (finding,) = fp8conv.verify(source, source if with_source else None).problems
+    assert "nothing to verify" in finding.problem
+
+
+@pytest.mark.parametrize("bounds", [[-100, 100], [-128, 127]])
+def test_int8_with_bounds(tmp_path, source, bounds):
+    scheme = {"dtype": "int8", "bounds": bounds, "scale_from": 5e-4 if bounds[1] == 127 else None}
+    fp8conv.quantize(source, tmp_path / "out", recipe_file(tmp_path, scheme=scheme))
+    assert blamed(tmp_path / "out", source) == set()
+
+
+def test_fake_output_verifies_without_the_files_of_its_recipe(tmp_path, source):
+    fp8conv.quantize(source, tmp_path / "s.safetensors", recipe_file(tmp_path, output="scales"))
+    recipe = recipe_file(tmp_path, output="fake", scheme={"scale_from": "s.safetensors"})
+    fp8conv.quantize(source, tmp_path / "out", recipe)
+    assert blamed(tmp_path / "out", source) == set()
+    flip_bit(source, UP, byte=0)
+    assert blamed(tmp_path / "out", source) == blamed(tmp_path / "s.safetensors", source) == {UP}
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "f32"])
+def test_a_dequantized_model_gets_figures_against_the_original(
+    tmp_path, source, out, dtype, device
+):
+    fp8conv.dequantize(out, back := tmp_path / "back", dtype)
+    verdict = fp8conv.verify(back, source, device=device)
+    x, y = load(source)[UP].double(), load(back)[UP].double()
+    expected = 10 * torch.log10(x.square().sum() / (x - y).square().sum())
+    assert verdict.ok
+    assert verdict.tensors[UP].error.sqnr == pytest.approx(expected.item(), abs=0.01)
+    assert UP in blamed(back, save(tmp_path / "other", model_tensors(seed=1)))
+
+
+def test_a_source_in_f64_is_refused(tmp_path, out):
+    wide = save(tmp_path / "wide", {name: x.double() for name, x in model_tensors().items()})
+    result = run("verify", out, "--source", wide)
+    assert (result.returncode, "is F64" in result.stderr) == (2, True)

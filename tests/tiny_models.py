@@ -1,5 +1,6 @@
 """Tiny random models of real architectures, saved by transformers itself."""
 
+import copy
 from pathlib import Path
 
 import torch
@@ -84,6 +85,7 @@ BART = {
     "vocab_size": 320,
 }
 ENCODER = {key: value for key, value in TEXT.items() if key != "num_key_value_heads"}
+VIT = VISION | {"hidden_size": 256, "intermediate_size": 384, "num_hidden_layers": 2}
 
 # Every token goes to every expert, so that rounding cannot change the routing.
 MODELS = {
@@ -175,40 +177,92 @@ MODELS = {
         "vocab_size": 320,
     },
     "ModernBertForMaskedLM": ENCODER | {"cls_token_id": 1, "sep_token_id": 2},
+    "BertModel": ENCODER,
+    "NemotronHForCausalLM": HEAD
+    | {
+        "layers_block_type": ["attention", "mlp", "mamba", "mlp"],
+        "mamba_num_heads": 4,
+        "n_groups": 1,
+        "ssm_state_size": 8,
+        "use_mamba_kernels": False,
+    },
+    "Gemma4ForCausalLM": HEAD
+    | {
+        "enable_moe_block": True,
+        "num_experts": 4,
+        "top_k_experts": 4,
+        "moe_intermediate_size": 128,
+        "global_head_dim": 128,
+        "hidden_size_per_layer_input": 0,
+    },
+    "WhisperForConditionalGeneration": BART
+    | {
+        "num_mel_bins": 8,
+        "max_source_positions": 14,
+        "pad_token_id": 0,
+        "bos_token_id": 1,
+        "eos_token_id": 2,
+        "decoder_start_token_id": 1,
+        "begin_suppress_tokens": None,
+    },
+    "ViTModel": VIT,
+    "VisionEncoderDecoderModel": {  # TrOCR.
+        "encoder": VIT | {"model_type": "vit"},
+        "decoder": BART | {"model_type": "trocr", "is_decoder": True},
+    },
+    "DetrForObjectDetection": {key: value for key, value in BART.items() if key != "vocab_size"}
+    | {
+        "backbone_config": {
+            "model_type": "resnet",
+            "embedding_size": 8,
+            "hidden_sizes": [8, 16],
+            "depths": [1, 1],
+            "out_features": ["stage2"],
+        },
+        "num_queries": 8,
+    },
 }
 
 
-def save_tiny(name, folder, **options):
+def save_tiny(name, folder, dtype=torch.bfloat16, **options):
     kind = getattr(transformers, name)
-    config = kind.config_class(**MODELS[name])
+    config = kind.config_class(**copy.deepcopy(MODELS[name]))
     for part in configs_in(config):  # Large enough for the layers to decide the output.
         if hasattr(part, "initializer_range"):
             part.initializer_range = 0.04
     torch.manual_seed(0)
-    kind(config).to(torch.bfloat16).save_pretrained(folder, **options)
+    model = kind(config)
+    for weight_name, weight in model.named_parameters():
+        if name.startswith("Gemma4") and weight_name.endswith("q_norm.weight"):
+            weight.data *= 0.1  # It does not scale its attention, which would magnify any error.
+    model.to(dtype).save_pretrained(folder, **options)
     return folder
 
 
 def load_whole(name, folder):
-    model, loading = getattr(transformers, name).from_pretrained(
-        folder, dtype=torch.bfloat16, output_loading_info=True
-    )
+    """With default arguments, as the manual's reader would."""
+    model, loading = getattr(transformers, name).from_pretrained(folder, output_loading_info=True)
     assert not any(loading.values()), loading
     return model
 
 
-def logits_of(model):
+def output_of(model):
+    """The logits or, for a model without a head, the last hidden states."""
     tokens = torch.randint(3, 300, (1, 32), generator=torch.Generator().manual_seed(1))
-    inputs = {"input_ids": tokens}
-    if model.config.is_encoder_decoder:
+    dtype = model.config.dtype
+    image = torch.linspace(-1, 1, 3 * 28 * 28).view(1, 3, 28, 28).to(dtype)
+    by_name = {"input_ids": tokens, "pixel_values": image, "input_features": image[:, 0, :8]}
+    inputs = {model.main_input_name: by_name[model.main_input_name]}
+    if model.config.is_encoder_decoder and model.can_generate():
         inputs["decoder_input_ids"] = tokens
     if getattr(model.config, "image_token_index", None) == 319:  # Runs the tower too.
         tokens[0, :4] = 319
-        inputs["pixel_values"] = torch.linspace(-1, 1, 3 * 28 * 28).view(1, 3, 28, 28).bfloat16()
+        inputs["pixel_values"] = image
     with torch.no_grad():
-        return model(**inputs).logits.float()
+        output = model(**inputs)
+    return output.get("logits", output[0]).float()
 
 
 def relative_error(name, converted, original):
-    expected = logits_of(load_whole(name, original))
-    return ((logits_of(load_whole(name, converted)) - expected).norm() / expected.norm()).item()
+    expected = output_of(load_whole(name, original))
+    return ((output_of(load_whole(name, converted)) - expected).norm() / expected.norm()).item()

@@ -147,4 +147,13 @@ void transpose(const void* in, void* out, int64_t rows, int64_t cols, int64_t pi
   kernels->transpose(in, out, rows, cols, pitch, dtype);
 }
 
+uint64_t largest_magnitude(const void* floats, int64_t count, int item_bytes) {
+  return kernels->largest_magnitude(floats, count, item_bytes);
+}
+
+void compare_values(const void* expected, Dtype expected_dtype, const void* actual,
+                    Dtype actual_dtype, int64_t count, Report& report) {
+  kernels->compare_values(expected, expected_dtype, actual, actual_dtype, count, report);
+}
+
 }  // namespace fp8conv

@@ -332,6 +332,57 @@ void smooth(const Task& task, int64_t first, int64_t last, float* smoothed, cons
   });
 }
 
+// ---- Plain floats ----
+
+template <class T>
+uint64_t largest_of(const void* floats, int64_t count) {
+  constexpr T kAllButSign = T(~T(0)) >> 1;
+  T most = 0;
+  for (int64_t i = 0; i < count; ++i) {
+    T bits;  // Copied, because a file may place a tensor at any address.
+    memcpy(&bits, static_cast<const char*>(floats) + i * sizeof(T), sizeof(T));
+    most = greater<T>(most, bits & kAllButSign);
+  }
+  return most;
+}
+
+uint64_t largest_magnitude(const void* floats, int64_t count, int item_bytes) {
+  if (item_bytes == 1) return largest_of<uint8_t>(floats, count);
+  if (item_bytes == 2) return largest_of<uint16_t>(floats, count);
+  if (item_bytes == 4) return largest_of<uint32_t>(floats, count);
+  return largest_of<uint64_t>(floats, count);
+}
+
+template <Dtype D, Dtype kActual>
+void compare_values_as(const Bits<D>* expected, const Bits<kActual>* actual, int64_t count,
+                       Report& report) {
+  double signal = 0, noise = 0;
+  uint32_t worst = 0;
+#pragma omp simd reduction(+ : signal, noise) reduction(max : worst)
+  for (int64_t i = 0; i < count; ++i) {
+    const float value = Wide<D>::widen(expected[i]);
+    const float error = Wide<kActual>::widen(actual[i]) - value;
+    signal += double(value) * value;
+    noise += double(error) * error;
+    worst = greater(worst, magnitude(error));
+  }
+  report.signal += signal;
+  report.noise += noise;
+  report.max_error = greater(report.max_error, worst);
+  if (worst >= kInfinity) report.flags |= kNonFinite;
+}
+
+void compare_values(const void* expected, Dtype expected_dtype, const void* actual,
+                    Dtype actual_dtype, int64_t count, Report& report) {
+  with_dtype(expected_dtype, [&](auto d) {
+    constexpr Dtype D = d();
+    with_dtype(actual_dtype, [&](auto a) {
+      compare_values_as<D, a()>(static_cast<const Bits<D>*>(expected),
+                                static_cast<const Bits<a()>*>(actual), count, report);
+    });
+  });
+}
+
 // ---- Transposition ----
 
 // log2(N) perfect shuffles of N x N items transpose them; each shuffle is a few vector unpacks.
@@ -369,6 +420,7 @@ void transpose(const void* from, void* to, int64_t rows, int64_t cols, int64_t p
 
 }  // namespace
 
-const CpuKernels KERNELS = {find_max, encode, decode, compare, smooth, transpose};
+const CpuKernels KERNELS = {find_max, encode, decode, compare, smooth, transpose,
+ largest_magnitude, compare_values};
 
 }  // namespace fp8conv

@@ -13,6 +13,9 @@ struct CpuKernels {
   void (*smooth)(const Task&, int64_t first, int64_t last, float* smoothed, const float* shift,
                  const float* factor, bool undo);
   void (*transpose)(const void* in, void* out, int64_t rows, int64_t cols, int64_t pitch, Dtype);
+  uint64_t (*largest_magnitude)(const void* floats, int64_t count, int item_bytes);
+  void (*compare_values)(const void* expected, Dtype, const void* actual, Dtype, int64_t count,
+                         Report&);
 };
 
 extern const CpuKernels kernels_baseline, kernels_avx2, kernels_avx512;

@@ -127,7 +127,6 @@ void decode(const Task& task, cudaStream_t stream) {
 }
 
 void compare(const Task& task, Tolerance tolerance, cudaStream_t stream) {
-  const Chunks<1> groups(task, task.cols);
   with_types(task, [&](auto d, auto e) {
     compare_kernel<d(), e()>
         <<<blocks_for_elements(task), kThreads, 0, stream>>>(task, Chunks<1>(task, 1), tolerance);
@@ -136,7 +135,6 @@ void compare(const Task& task, Tolerance tolerance, cudaStream_t stream) {
 
 void smooth(const Task& task, float* smoothed, const float* shift, const float* factor, bool undo,
             cudaStream_t stream) {
-  const Chunks<1> groups(task, task.cols);
   with_dtype(task.dtype, [&](auto d) {
     smooth_kernel<d()>
         <<<blocks_for_elements(task), kThreads, 0, stream>>>(task, smoothed, shift, factor, undo);

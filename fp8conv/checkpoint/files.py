@@ -1,11 +1,11 @@
-"""Sorts a folder's files into weights, side files to copy, and files to leave out."""
+"""Finds a folder's config, index and weight files."""
 
 import json
 import re
 from typing import Any
 
-from fp8conv.checkpoint import manifest
 from fp8conv.checkpoint.header import refuse_lfs_pointer
+from fp8conv.checkpoint.side_files import never_needed
 from fp8conv.errors import InputError, some
 from fp8conv.storage.base import File, Store, require_inside
 from fp8conv.storage.locate import SUFFIX
@@ -15,25 +15,7 @@ INDEX_SUFFIX = ".safetensors.index.json"
 MOST_CONFIG_BYTES = 100_000_000
 MOST_INDEX_BYTES = 500_000_000
 
-_LEFT_OUT = {
-    "hidden": re.compile(r"(.*/)?(\.(?!gitattributes$)|__pycache__/).*"),
-    "a training checkpoint": re.compile(r"checkpoint-\d+/.*"),
-    "the weights in another format": re.compile(
-        r"(onnx|openvino|coreml|original|metal)/.*"
-        r"|(consolidated[^/]*|model\.[^/]+|pytorch_model[^/]*)\.(safetensors|bin)(\.index.*)?"
-        r"|model\.safetensors\.index\.\w+\.json"
-        r"|(consolidated[^/]*|model|optimizer)\.pth?"
-        r"|.*\.(gguf|ggml|onnx|onnx_data|h5|msgpack|ot|tflite|ckpt|nemo)(\.index\.json)?"
-    ),
-}
-_DESCRIBES_QUANTIZATION = {"hf_quant_config.json", "recipe.yaml", "quantize_config.json"}
-# What is taken from beside a single file, whose folder may hold anything.
-_COMPANIONS = re.compile(
-    r"(tokenizer|vocab|merges|special_tokens|added_tokens|spiece|sentencepiece|chat_template"
-    r"|generation_config|(video_pre|pre)?processor_config|normalizer|LICENSE)[^/]*"
-    r"|(modeling|configuration|tokenization|processing|image_processing)_[^/]*\.py"
-)
-_NUMBERED = re.compile(r"(.*-)(\d{5})(-of-(\d{5})\.safetensors)")
+_NUMBERED = re.compile(r"(.*-)(\d{5})(-of-(\d{5,6})\.safetensors)")
 
 
 def read_json(file: File, most_bytes: int = MOST_CONFIG_BYTES) -> dict[str, Any]:
@@ -61,7 +43,7 @@ def read_index(file: File) -> dict[str, str]:
 
 def find_index(store: Store, files: dict[str, File]) -> File | None:
     names = [name for name in files if name.endswith(INDEX_SUFFIX) and "/" not in name]
-    names = [name for name in names if not why_left_out(name, False)] or names
+    names = [name for name in names if not never_needed(name)] or names
     if f"model{INDEX_SUFFIX}" in names:
         names = [f"model{INDEX_SUFFIX}"]
     if len(names) > 1:
@@ -74,7 +56,7 @@ def unindexed_weights(store: Store, files: dict[str, File]) -> list[str]:
     names = [name for name in files if name.endswith(SUFFIX) and "/" not in name]
     if f"model{SUFFIX}" in names:
         return [f"model{SUFFIX}"]
-    names = [name for name in names if not why_left_out(name, False)] or names
+    names = [name for name in names if not never_needed(name)] or names
     if not names:
         raise _no_weights(store, files)
     if sets := {(m[1], m[3], int(m[4])) for name in names if (m := _NUMBERED.fullmatch(name))}:
@@ -102,20 +84,16 @@ def refuse_pipeline(store: Store, files: dict[str, File]) -> None:
     denoisers = [file for file in weights if re.match(r"[^/]*$|transformer|unet", file.name)]
     best = max(denoisers or weights, key=lambda f: ("/" not in f.name, f.size), default=None)
     name = best.name if best else f"transformer/diffusion_pytorch_model{SUFFIX}"
+    recipe = "diffusers-fp8" if "/" in name else "comfyui-fp8"
     if _NUMBERED.fullmatch(name):
         name = name.rpartition("/")[0]
     raise InputError(
         f"{store.describe()} is a diffusers pipeline, which holds several models; pass the "
-        f"denoiser alone: {store.describe(name)} OUT{SUFFIX} -r comfyui-fp8"
+        f"denoiser alone: {store.describe(name)} OUT{SUFFIX} -r {recipe}"
     )
 
 
-def why_left_out(name: str, quantized_source: bool) -> str | None:
-    """Why a file that holds none of the model's tensors is not copied, if it is not."""
-    if name.endswith(manifest.NAME) or (quantized_source and name in _DESCRIBES_QUANTIZATION):
-        return "describes the source's quantization"
-    return next((why for why, pattern in _LEFT_OUT.items() if pattern.fullmatch(name)), None)
-
-
-def is_companion(name: str) -> bool:
-    return bool(_COMPANIONS.fullmatch(name))
+def shard_set(name: str) -> tuple[str, int] | None:
+    """For a numbered shard, what the others of its set have in common: the stem and the count."""
+    match = _NUMBERED.fullmatch(name)
+    return (match[1], int(match[4])) if match else None

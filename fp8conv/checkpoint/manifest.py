@@ -15,6 +15,13 @@ NAME = "fp8conv-manifest.json"
 MOST_BYTES = 2_000_000_000
 
 
+class DamagedManifest(InputError):
+    def __init__(self, file: File, cause: object) -> None:
+        super().__init__(
+            f"{file} is damaged ({cause}); restore it, or convert again with --overwrite"
+        )
+
+
 class Error(Struct, gc=False):
     """Decoded values against the source's. `sqnr` is in dB, and null if they are equal."""
 
@@ -109,10 +116,10 @@ def read_manifest(file: File) -> Manifest:
             raise InputError(f"{file} has format version {version}; upgrade fp8conv to read it")
         manifest = msgspec.json.decode(data, type=Manifest)
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{file} is damaged ({error}); restore it or convert again") from None
+        raise DamagedManifest(file, error) from None
     for name in manifest.files:
         require_inside(name, str(file))
     for name, entry in manifest.tensors.items():
         if entry.scheme is not None and entry.scheme not in manifest.schemes:
-            raise InputError(f"{file} is damaged: {name} has an unlisted scheme; restore it")
+            raise DamagedManifest(file, f"{name} has an unlisted scheme")
     return manifest

@@ -2,17 +2,20 @@
 
 import os
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any, TypeVar
 
 from msgspec import Struct
 
 from fp8conv.checkpoint import files as folder
+from fp8conv.checkpoint import side_files
 from fp8conv.checkpoint.files import CONFIG
-from fp8conv.checkpoint.header import Header, Tensor, read_header, refuse_lfs_pointer
+from fp8conv.checkpoint.header import Header, Tensor, read_header
 from fp8conv.checkpoint.manifest import Manifest, manifest_name, read_manifest
+from fp8conv.checkpoint.side_files import NeededFiles, Patterns, SideFiles, never_needed
 from fp8conv.errors import InputError, some
-from fp8conv.storage.base import WORK_SUFFIX, File, Store
+from fp8conv.storage.base import WORK_SUFFIX, File, Listing, Store
 from fp8conv.storage.local import LocalStore
 from fp8conv.storage.locate import SUFFIX, PathOrUrl, locate_source
 
@@ -37,11 +40,16 @@ class Checkpoint:
         self.headers: list[Header] = []
         self.tensors: dict[str, Tensor] = {}
         self.index: File | None = None
-        self._strays: dict[str, str] = {}
-        self.files = self._list_beside(self.single_file) if self.single_file else self._list()
+        self.diffusers_class: str | None = None  # If a config says that it is a diffusers model.
+        # Weight files beside the model's own: why each is left out, or None if it is copied.
+        self._other_weights: dict[str, str | None] = {}
+        listing = self._list_beside(self.single_file) if self.single_file else self._list()
+        self.files, self._skipped = listing.files, listing.skipped
         self.config: dict[str, Any] | None = None
         if CONFIG in self.files:
             self.config = self._attempt(CONFIG, lambda: folder.read_json(self.files[CONFIG]))
+        if self.config and "_class_name" in self.config:
+            self.diffusers_class = str(self.config["_class_name"])
         if self.single_file:
             self._read_headers([self.single_file])
             self._adopt_config()
@@ -78,22 +86,27 @@ class Checkpoint:
             others = f" ({len(fatal) - 1} more: `fp8conv verify` lists them)" * (len(fatal) > 1)
             raise InputError(fatal[0].text + others)
 
-    def side_files(self, quantized: bool) -> tuple[list[File], dict[str, str]]:
+    @cached_property
+    def needed_files(self) -> NeededFiles:
+        return NeededFiles(self.store, Listing(self.files, self._skipped))
+
+    def side_files(self, quantized: bool, patterns: Patterns) -> SideFiles:
         """The files to copy, and why each of the others is left out."""
-        taken = {CONFIG, self.index and self.index.name, *(h.file.name for h in self.headers)}
-        copied, left_out = [], {}
-        for name, file in self.files.items():
-            if name in taken:
-                continue
-            if why := folder.why_left_out(name, quantized) or self._strays.get(name):
-                left_out[name] = why
-                continue
-            if not name.isprintable():
-                raise InputError(f"{file} has a name that is not plain UTF-8 text; rename it")
-            if file.size < 200 and not self.store.remote:
-                refuse_lfs_pointer(file, file.read())
-            copied.append(file)
-        return copied, left_out
+        if CONFIG in self.needed_files.with_token:
+            raise side_files.token_error(self.files[CONFIG])
+        judged = dict(self._other_weights)
+        if quantized:
+            judged |= dict.fromkeys(side_files.QUANTIZATION_FILES, side_files.SOURCE_QUANTIZATION)
+        taken = {file.name for file in self.own_files()}
+        chosen = side_files.choose_side_files(self.needed_files, judged, taken, patterns)
+        if self.single_file:  # What else lies beside one file is not the model's, or our business.
+            chosen.left_out.clear()
+        return chosen
+
+    def own_files(self) -> list[File]:
+        """The config, the index and the files that hold the model's tensors."""
+        described = [file for file in (self.files.get(CONFIG), self.index) if file]
+        return described + [header.file for header in self.headers]
 
     def _attempt(self, name: str, action: Callable[[], T]) -> T | None:
         try:
@@ -102,36 +115,44 @@ class Checkpoint:
             self.problems.append(Problem(name, str(error)))
             return None
 
-    def _list(self) -> dict[str, File]:
-        files = self.store.files()
-        if not files:
+    def _list(self) -> Listing:
+        listing = self.store.list_files()
+        names = [*listing.files, *listing.skipped]
+        if not names:
             raise InputError(f"{self} is empty or does not exist; pass a checkpoint")
-        if CONFIG not in files and any(name.startswith(WORK_SUFFIX) for name in files):
+        if CONFIG not in names and any(name.startswith(WORK_SUFFIX) for name in names):
             raise InputError(f"{self} is an unfinished conversion; run its command again")
-        folder.refuse_pipeline(self.store, files)
-        return files
+        for name, what in listing.skipped.items():
+            if name == CONFIG or (name.endswith(folder.INDEX_SUFFIX) and "/" not in name):
+                raise InputError(f"{self.store.describe(name)} is {what}; download it again")
+        folder.refuse_pipeline(self.store, listing.files)
+        return listing
 
-    def _list_beside(self, name: str) -> dict[str, File]:
+    def _list_beside(self, name: str) -> Listing:
         file = self.store.file(name)
         if file is None:
-            raise InputError(f"{self} does not exist or is not a regular file")
-        names = [manifest_name(name)]
-        if isinstance(self.store, LocalStore):
-            names += [n for n in self.store.top_names() if n == CONFIG or folder.is_companion(n)]
-        elif not self.store.listable:
-            names = []
-        return {name: file} | {n: found for n in names if (found := self.store.file(n))}
+            remedy = "; check the address and the credential variables" if self.store.remote else ""
+            raise InputError(f"{self} does not exist, or is no file that you may read{remedy}")
+        if (numbered := folder.shard_set(name)) and numbered[1] > 1:
+            raise InputError(f"{self} is one shard of a model; pass its folder")
+        names = [manifest_name(name)] if self.store.listable else []
+        if isinstance(self.store, LocalStore) and self.store.occupied(CONFIG):
+            names += self.store.top_names()
+        listing = Listing({name: file})
+        for other in names:
+            with suppress(InputError):  # Its neighbours may be other people's.
+                if other != name and (found := self.store.file(other)):
+                    listing.files[other] = found
+        return listing
 
     def _adopt_config(self) -> None:
         """A config.json beside a single file is the file's only if it describes a model."""
         assert self.single_file
         own = {self.single_file, manifest_name(self.single_file)}
-        if (
-            self.single_file.startswith("model-")
-            and self.store.listable
-            and self.store.file(f"model{folder.INDEX_SUFFIX}")
-        ):
-            raise InputError(f"{self} is one shard of a model; pass its folder")
+        if self.single_file.startswith("model-") and self.store.listable:
+            index = self.store.file(f"model{folder.INDEX_SUFFIX}")
+            if index and self.single_file in folder.read_index(index).values():
+                raise InputError(f"{self} is one shard of a model; pass its folder")
         standalone = own <= set(self.files)
         if standalone or (self.config is not None and "model_type" not in self.config):
             self.config = None
@@ -170,18 +191,28 @@ class Checkpoint:
     def _read_extras(self) -> None:
         """Files beside the model's own: prediction layers join it, and stale copies stay behind."""
         read = {header.file.name for header in self.headers}
+        live_sets = {folder.shard_set(name) for name in read}
         for name, file in self.files.items():
-            if name in read or "/" in name or not name.endswith(SUFFIX):
+            if name in read or "/" in name or not name.endswith(SUFFIX) or never_needed(name):
                 continue
-            if folder.why_left_out(name, False):
+            predicts = "mtp" in name.lower()
+            if not predicts and folder.shard_set(name) not in {None, *live_sets}:
+                self._other_weights[name] = "a leftover shard of another set"
                 continue
             header = self._attempt(name, partial(read_header, file))
-            if header and any(tensor.name in self.tensors for tensor in header.tensors):
-                self._strays[name] = "another copy of the model's tensors"
-            elif header and ("mtp" in name.lower() or name.startswith(("model-", "fp8conv"))):
+            if header is None:
+                continue
+            if any(tensor.name in self.tensors for tensor in header.tensors):
+                self._other_weights[name] = "another copy of the model's tensors"
+            elif predicts or name.startswith(("model-", "fp8conv")):
                 self._add(header)
+            else:
+                self._other_weights[name] = None
 
     def _read_headers(self, names: list[str]) -> None:
+        for name in names:  # An index may lead through a link to a folder, which is not listed.
+            if "/" in name and name not in self.files and (file := self.store.file(name)):
+                self.files[name] = file
         if missing := [name for name in names if name not in self.files]:
             text = f"{self} lacks {some(missing)}; finish the download"
             self.problems += [Problem(name, text) for name in missing]

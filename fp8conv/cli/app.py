@@ -3,11 +3,12 @@
 import gc
 import os
 import sys
+import traceback
 from typing import Annotated
 
 import typer
 
-from fp8conv.cli.session import finish, session
+from fp8conv.cli.session import MACHINE_FAILED, finish, session, show
 
 app = typer.Typer(
     help="""Convert safetensors checkpoints to FP8, MXFP8 or INT8, and prove them good.
@@ -70,6 +71,14 @@ MinSqnr = Annotated[
 Report = Annotated[
     str | None, typer.Option(metavar="FILE.html", help="Also write a page that maps the error.")
 ]
+Include = Annotated[
+    list[str] | None,
+    typer.Option(metavar="GLOB", help="Also copy these files of the source. May be repeated."),
+]
+Exclude = Annotated[
+    list[str] | None,
+    typer.Option(metavar="GLOB", help="Do not copy these files of the source. May be repeated."),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
 Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Print nothing but problems.")]
 
@@ -78,7 +87,7 @@ def _version(wanted: bool) -> None:
     if wanted:
         from fp8conv.cli.text import version_text
 
-        print(version_text())
+        show(version_text())
         raise typer.Exit
 
 
@@ -112,7 +121,7 @@ def quantize(
         str | None,
         typer.Option(
             metavar="NAME",
-            help="compressed-tensors, deepseek, comfyui or raw, instead of the recipe's.",
+            help="Instead of the recipe's: compressed-tensors, deepseek, comfyui, diffusers, raw.",
         ),
     ] = None,
     dry_run: DryRun = False,
@@ -120,6 +129,8 @@ def quantize(
     device: Device = "auto",
     workers: Workers = None,
     max_shard_size: ShardSize = None,
+    include: Include = None,
+    exclude: Exclude = None,
     no_sync: NoSync = False,
     overwrite: Overwrite = False,
     revision: Revision = None,
@@ -151,6 +162,8 @@ def quantize(
             device=device,
             workers=workers,
             max_shard_size=max_shard_size,
+            include=include or (),
+            exclude=exclude or (),
             sync=not no_sync,
             overwrite=overwrite,
             revision=revision,
@@ -214,6 +227,8 @@ def dequantize(
     device: Device = "auto",
     workers: Workers = None,
     max_shard_size: ShardSize = None,
+    include: Include = None,
+    exclude: Exclude = None,
     no_sync: NoSync = False,
     overwrite: Overwrite = False,
     revision: Revision = None,
@@ -238,6 +253,8 @@ def dequantize(
             device=device,
             workers=workers,
             max_shard_size=max_shard_size,
+            include=include or (),
+            exclude=exclude or (),
             sync=not no_sync,
             overwrite=overwrite,
             revision=revision,
@@ -313,7 +330,7 @@ def recipes(
         from fp8conv.cli.text import recipes_text
 
         text = recipes_text(name, json)
-    print(text)
+    show(text)
 
 
 @app.command()
@@ -328,7 +345,7 @@ def schema(of: Annotated[str, typer.Argument(metavar="recipe|manifest")]) -> Non
         from fp8conv.cli.text import schema_text
 
         text = schema_text(of)
-    print(text)
+    show(text)
 
 
 def main() -> None:
@@ -339,11 +356,14 @@ def main() -> None:
         app(prog_name="fp8conv")
     except SystemExit as leaving:
         status = leaving.code if isinstance(leaving.code, int) else 0
+    except Exception:  # Python would exit with 1, which means that a check failed.
+        traceback.print_exc()
+        status = MACHINE_FAILED
     if "torch" in sys.modules or "ray" in sys.modules:  # They have processes and files to tidy.
         sys.exit(status)
-    for stream in (sys.stdout, sys.stderr):
+    for stream in filter(None, (sys.stdout, sys.stderr)):
         try:
             stream.flush()
         except OSError:
-            status = status or 3
+            status = status or MACHINE_FAILED
     os._exit(status)

@@ -18,7 +18,7 @@ def size_text(size: float) -> str:
 
 class ProgressDisplay:
     def __init__(self) -> None:
-        self._terminal = sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
+        self._terminal = os.isatty(2) and os.environ.get("TERM") != "dumb"
         self._bar: Any = None
         self._done = self._total = -1
         self._start = self._last_line = time.monotonic()

@@ -4,6 +4,7 @@ import math
 import os
 import re
 from collections import Counter, defaultdict
+from contextlib import suppress
 from pathlib import Path
 
 import jinja2
@@ -11,9 +12,10 @@ from msgspec import Struct
 
 from fp8conv.cli.progress import size_text
 from fp8conv.commands.inspect import describe_entries, fold_rows
-from fp8conv.commands.summary import Described, Summary, Verdict, ranked
 from fp8conv.errors import InputError, MachineError
 from fp8conv.planning.families import fold
+from fp8conv.results import Described, Summary, Verdict, ranked
+from fp8conv.storage.locate import is_within, local_path
 
 MOST_COLUMNS, MOST_ROWS, MOST_MAPS = 96, 60, 8
 SHADES = 8
@@ -34,18 +36,33 @@ class HeatMap(Struct):
     rows: dict[str, list[Cell | None]]
 
 
+def _path(report: str) -> Path:
+    path = local_path(report)
+    if path is None or path.suffix.lower() not in (".html", ".htm") or path.is_dir():
+        raise InputError(f"--report {report} must name a local file that ends in .html")
+    return Path(os.path.realpath(path))
+
+
 def require_writable(report: str, checkpoints: tuple[str | None, ...]) -> None:
     """Checked before the work, so that none is lost."""
-    path = Path(report).resolve()
-    if path.suffix.lower() not in (".html", ".htm") or path.is_dir():
-        raise InputError(f"--report {report} must name a file that ends in .html")
+    path = _path(report)
     for checkpoint in filter(None, checkpoints):
-        if path.is_relative_to(os.path.realpath(checkpoint)):
+        folder = local_path(checkpoint)
+        if folder and is_within(path, folder):
             raise InputError(
                 f"--report {report} lies inside the checkpoint {checkpoint}; put it beside"
             )
     if not os.access(path.parent, os.W_OK):
         raise InputError(f"--report {report}: its folder is missing or not writable; create it")
+    if path.exists() and not _is_report_or_empty(path):
+        raise InputError(f"--report {report} exists and is not a report; choose another name")
+
+
+def _is_report_or_empty(path: Path) -> bool:
+    with suppress(OSError), path.open("rb") as file:
+        start = file.read(1024)
+        return not start or b"<title>fp8conv: " in start
+    return False
 
 
 def heat_maps(tensors: dict[str, Described]) -> list[HeatMap]:
@@ -113,6 +130,6 @@ def write_report(result: Summary | Verdict, report: str) -> None:
         exact=math.inf,
     )
     try:
-        Path(report).write_text(page, "utf-8", "backslashreplace")
+        _path(report).write_text(page, "utf-8", "backslashreplace")
     except OSError as error:
         raise MachineError(f"cannot write {report}: {error.strerror}; the rest is done") from None

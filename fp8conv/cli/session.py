@@ -1,25 +1,58 @@
 """What surrounds each command: signals, progress, errors and the printing of its result."""
 
+import os
 import signal
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager, redirect_stdout, suppress
 from typing import Any, NoReturn
 
 import typer
 
 from fp8conv.cli.progress import ProgressDisplay
-from fp8conv.errors import Fp8convError, printable
+from fp8conv.errors import CheckError, Fp8convError, MachineError, printable
 
-INTERRUPTED = 130
+MACHINE_FAILED, INTERRUPTED = MachineError.exit_status, 130
 
 
-def _fail(message: str, status: int, json: bool) -> NoReturn:
-    print(f"error: {printable(message)}", file=sys.stderr)
+def _complain(message: str) -> None:
+    if sys.stderr:  # Without it, print would write to stdout.
+        with suppress(OSError):
+            print(f"error: {printable(message)}", file=sys.stderr)
+
+
+def show(content: str | bytes) -> None:
+    """Write a result to stdout, and end the command if it does not arrive."""
+    if sys.stdout is None:
+        _complain("cannot write the result, as stdout is closed; redirect it, or add --quiet")
+        raise typer.Exit(MACHINE_FAILED)
+    if isinstance(content, str):
+        content = content.encode(sys.stdout.encoding, "backslashreplace")
+    try:
+        sys.stdout.buffer.writelines([content, b"\n"])
+        sys.stdout.flush()
+    except OSError as error:
+        # Python would otherwise try again at exit, and print a traceback.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if not isinstance(error, BrokenPipeError):  # A reader such as `head` has had enough.
+            _complain(f"cannot write the result to stdout: {error.strerror}; the rest is done")
+        raise typer.Exit(MACHINE_FAILED) from None
+
+
+def _show_json(fields: dict[str, Any]) -> None:
+    import msgspec
+
+    show(msgspec.json.encode(fields))
+
+
+def _fail(message: str, status: int, json: bool, result: Any = None) -> NoReturn:
+    _complain(message)
     if json:
-        from json import dumps
+        from fp8conv.cli.text import result_fields
 
-        print(dumps({"ok": False, "error": message, "exit_status": status}))
+        fields = result_fields(result) if result else {}
+        text = message.encode(errors="backslashreplace").decode()
+        _show_json(fields | {"ok": False, "error": text, "exit_status": status})
     raise typer.Exit(status)
 
 
@@ -27,6 +60,8 @@ def _fail(message: str, status: int, json: bool) -> NoReturn:
 def _reporting(json: bool) -> Iterator[None]:
     try:
         yield
+    except CheckError as error:
+        _fail(str(error), error.exit_status, json, error.summary)
     except Fp8convError as error:
         _fail(str(error), error.exit_status, json)
     except KeyboardInterrupt:
@@ -45,16 +80,28 @@ def session(
             from fp8conv.cli.report import require_writable
 
             require_writable(report, checkpoints)
-        yield None if quiet else display.update
+        try:
+            yield None if quiet else display.update
+        except CheckError as failure:
+            if failure.summary:
+                _write_report(failure.summary, report)
+            raise
+
+
+def _write_report(result: Any, report: str | None) -> None:
+    if report:
+        from fp8conv.cli.report import write_report
+
+        write_report(result, report)
 
 
 def finish(result: Any, json: bool, quiet: bool, report: str | None = None) -> None:
     with _reporting(json):
-        if report:
-            from fp8conv.cli.report import write_report
-
-            write_report(result, report)
+        _write_report(result, report)
         if json or not quiet:
-            from fp8conv.cli.text import print_result
+            from fp8conv.cli.text import result_fields, result_text
 
-            print_result(result, json)
+            if json:
+                _show_json(result_fields(result))
+            else:
+                show(result_text(result))

@@ -1,7 +1,6 @@
 """Results as plain text for 80 columns, or as JSON."""
 
 import shutil
-import sys
 import textwrap
 from collections.abc import Iterator
 from typing import Any
@@ -10,35 +9,36 @@ import msgspec
 
 from fp8conv import _native
 from fp8conv.checkpoint.manifest import Manifest
+from fp8conv.checkpoint.side_files import NOT_NEEDED
 from fp8conv.cli.progress import size_text
 from fp8conv.commands.inspect import Inspection, Row, describe_entries, fold_rows
-from fp8conv.commands.machines import paused_collector
-from fp8conv.commands.summary import Calibration, Summary, Verdict
 from fp8conv.engine.devices import gpu_names
+from fp8conv.engine.machines import paused_collector
 from fp8conv.errors import InputError, printable, some
 from fp8conv.recipe import DEFAULT_RECIPE, Recipe, built_in_recipes, load_recipe, recipe_path
+from fp8conv.results import Calibration, Summary, Verdict
 from fp8conv.version import VERSION
 
 MOST_PROBLEMS = 50
 
 
-def print_result(result: Summary | Verdict | Inspection | Calibration, json: bool) -> None:
+def result_text(result: Summary | Verdict | Inspection | Calibration) -> str:
+    writers: dict[type, Any] = {
+        Summary: _summary,
+        Verdict: _verdict,
+        Inspection: _inspection,
+        Calibration: _calibration,
+    }
     with paused_collector():
-        if json:
-            fields = msgspec.structs.asdict(result)
-            if isinstance(result, Summary) and result.status != "planned":
-                del fields["tensors"]  # They are in the manifest.
-            sys.stdout.flush()
-            sys.stdout.buffer.write(msgspec.json.encode({"ok": True} | fields) + b"\n")
-            return
-        writers: dict[type, Any] = {
-            Summary: _summary,
-            Verdict: _verdict,
-            Inspection: _inspection,
-            Calibration: _calibration,
-        }
-        text = "\n".join(map(printable, writers[type(result)](result)))
-        print(text.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding))
+        return "\n".join(map(printable, writers[type(result)](result)))
+
+
+def result_fields(result: Summary | Verdict | Inspection | Calibration) -> dict[str, Any]:
+    """What --json prints."""
+    fields = msgspec.structs.asdict(result)
+    if isinstance(result, Summary) and result.status in ("written", "up to date"):
+        del fields["tensors"]  # They are in the manifest.
+    return {"ok": True} | fields
 
 
 def _field(label: str, text: str) -> list[str]:
@@ -102,9 +102,24 @@ def _summary(summary: Summary) -> Iterator[str]:
             "parallel", f"tensor-parallel sizes {', '.join(map(str, summary.tensor_parallel))}"
         )
     if summary.left_out:
-        yield from _field("left out", some(summary.left_out))
+        yield from _left_out(summary.left_out)
+    for name, place in summary.set_aside.items():
+        yield from _field("set aside", f"{name}, which had changed, is now {place}")
     for note in summary.notes:
         yield from _field("note", note)
+    if summary.load_with:
+        yield "Load it with:"
+        yield f"  {summary.load_with}"  # Not wrapped, so that it can be copied.
+
+
+def _left_out(left_out: dict[str, str]) -> Iterator[str]:
+    by_reason: dict[str, list[str]] = {}
+    for name, reason in left_out.items():
+        by_reason.setdefault(reason, []).append(name)
+    for number, (reason, names) in enumerate(by_reason.items()):
+        yield from _field(" " if number else "left out", f"{some(names, 8)} ({reason})")
+    if NOT_NEEDED in by_reason:
+        yield from _field(" ", "--include PATTERN copies more files")
 
 
 def _verdict(verdict: Verdict) -> Iterator[str]:
@@ -114,11 +129,13 @@ def _verdict(verdict: Verdict) -> Iterator[str]:
         yield from _field("", f"- {finding.problem}")
     if len(verdict.problems) > MOST_PROBLEMS:
         yield f"  - and {len(verdict.problems) - MOST_PROBLEMS:,} more, which --json lists"
-    yield from _field("checked", "; ".join(verdict.checked))
+    yield from _field("checked", "; ".join(verdict.checked) or "nothing")
     if verdict.skipped:
         yield from _field(
             "skipped", "; ".join(f"{k} ({why})" for k, why in verdict.skipped.items())
         )
+    for note in verdict.notes:
+        yield from _field("note", note)
     if verdict.worst:
         yield from _field("worst SQNR", f"{verdict.worst.sqnr:.1f} dB in {verdict.worst.name}")
     if logits := verdict.logits:

@@ -7,10 +7,10 @@ from msgspec import Struct
 from fp8conv.checkpoint.header import byte_size
 from fp8conv.checkpoint.manifest import Entry, Manifest
 from fp8conv.checkpoint.source import Checkpoint
-from fp8conv.commands.machines import paused_collector
-from fp8conv.commands.summary import Described, Worst, ranked
+from fp8conv.engine.machines import paused_collector
 from fp8conv.planning.families import Family, fold
 from fp8conv.planning.selection import default_choice
+from fp8conv.results import Described, Worst, ranked
 from fp8conv.scheme import Scheme
 from fp8conv.storage.locate import PathOrUrl
 from fp8conv.targets.reading import Contents, read_contents

@@ -10,13 +10,21 @@ from typing import Any
 from fp8conv._native import CudaError
 from fp8conv.engine.devices import gpu_names, parse_device
 from fp8conv.engine.local_ray import LOOPBACK, offline_environment
-from fp8conv.engine.pipeline import Engine, Pipeline, Progress, Results, ShardResult, source_bytes
+from fp8conv.engine.pipeline import (
+    Engine,
+    OnFinished,
+    Pipeline,
+    Progress,
+    ShardResult,
+    source_bytes,
+)
 from fp8conv.errors import Fp8convError, InputError, MachineError, first_line, missing_extra, redact
 from fp8conv.planning.plan import Shard
-from fp8conv.storage.base import WORK_SUFFIX, File, WritableStore
+from fp8conv.storage.base import LOCK, WORK_SUFFIX, File, WritableStore
 from fp8conv.version import VERSION
 
 RETRIES = 3
+CANCEL_TIMEOUT = 60  # Seconds. Only a task on a node that is lost takes so long to be killed.
 CORES_PER_TASK = 4  # Writes to one file take turns, so more threads on a shard gain little.
 
 
@@ -27,8 +35,9 @@ def _run_shard(
     try:
         pipeline = Pipeline(_gpu_if_usable() if device == "auto" else device, workers)
         pipeline.prepare([shard], store)
-        ((_, result),) = pipeline.run([shard], store)
-        return result, pipeline.describe()
+        results: list[ShardResult] = []
+        pipeline.run([shard], store, lambda _, result: results.append(result), None)
+        return results[0], pipeline.describe()
     except Fp8convError as error:
         return error
 
@@ -46,7 +55,7 @@ def _probe(files: list[File], store: WritableStore | None, work: str) -> str | N
     try:
         for file in files:
             file.read(0, min(1, file.size))
-            file.store.check_unchanged(file)
+            file.require_unchanged()
     except Fp8convError as error:
         return (
             f"cannot read the same {file} ({error})"
@@ -54,7 +63,7 @@ def _probe(files: list[File], store: WritableStore | None, work: str) -> str | N
             else f"cannot see the same {file}"
         )
     with suppress(Fp8convError):
-        if store is None or store.contents(work):
+        if store is None or store.occupied(f"{work}/{LOCK}"):
             return None
     return f"cannot see {store and store.describe()}"
 
@@ -177,9 +186,10 @@ class Cluster(Engine):
     def run(
         self,
         shards: list[Shard],
-        store: WritableStore | None = None,
-        progress: Progress | None = None,
-    ) -> Results:
+        store: WritableStore | None,
+        on_finished: OnFinished,
+        progress: Progress | None,
+    ) -> None:
         ray, nodes = self._ray, [node["Resources"] for node in self._nodes()]
         nodes = [node for node in nodes if node.get("GPU") or not self._use_gpus]
         cpus = int(min(self._workers or CORES_PER_TASK, *(node["CPU"] for node in nodes))) or 1
@@ -215,11 +225,11 @@ class Cluster(Engine):
                     shard = pending.pop(ready[0])
                     done += sizes[id(shard)]
                     self._used[answer[1]] = None
-                    yield shard, answer[0]
+                    on_finished(shard, answer[0])
                 if progress:
                     progress(done, sum(sizes.values()))
         finally:
             for reference in pending:
                 ray.cancel(reference, force=True)
             if pending:  # So that none writes after the caller has tidied up.
-                ray.wait(list(pending), num_returns=len(pending), timeout=0.5)
+                ray.wait(list(pending), num_returns=len(pending), timeout=CANCEL_TIMEOUT)

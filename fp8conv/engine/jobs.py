@@ -20,7 +20,7 @@ from fp8conv.engine.stripes import (
     run_batch,
 )
 from fp8conv.kernels import Report
-from fp8conv.planning.plan import Job, Product
+from fp8conv.planning.plan import BYTE_ACTIONS, Job, Product
 
 LARGEST_BAND = 176 << 20  # Holds the largest experts released, so that those are read once.
 
@@ -100,18 +100,16 @@ class JobRun:
         for _, _, name, report in sorted(tally.reports):  # In order, so that the sums repeat.
             reports[name].add(report)
         read = tally.read.totals()
-        written = read if first.action == "copy" and first.outputs else tally.written.totals()
+        written = read if first.action == "copy" else tally.written.totals()
         return JobResult(read, tally.compared.totals(), written, [*reports.values()])
 
     def stripes(self) -> Iterator[Stripe]:
         job, size, first = self.job, self._context.stripe, self.job.products[0]
-        if first.action == "copy":
-            output = first.outputs[0] if first.outputs else None
+        if first.action in BYTE_ACTIONS:
             for tensor in job.inputs:
                 for start in range(0, tensor.size or 1, size):
-                    yield CopyStripe(
-                        self._tally, (tensor, start, min(size, tensor.size - start)), output
-                    )
+                    piece = tensor, start, min(size, tensor.size - start)
+                    yield CopyStripe(self._tally, piece, first)
             return
         for i, matrix in enumerate(job.matrices):
             dtype, step = matrix[0].tensor.dtype, row_step(matrix[0])

@@ -4,7 +4,7 @@ import queue
 import threading
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 from msgspec import Struct
@@ -39,7 +39,11 @@ def source_bytes(job: Job) -> int:
     return sum([weight.tensor.size for matrix in job.matrices for weight in matrix])
 
 
-Results = Generator[tuple[Shard, ShardResult], None, None]
+def _decodes(job: Job) -> bool:
+    return job.products[0].action in ("values", "scan")
+
+
+OnFinished = Callable[[Shard, ShardResult], None]
 
 
 class Engine(ABC):
@@ -53,10 +57,14 @@ class Engine(ABC):
     def run(
         self,
         shards: list[Shard],
-        store: WritableStore | None = None,
-        progress: Progress | None = None,
-    ) -> Results:
-        """Yield each shard once it is complete and synced. Closing the iterator stops the work."""
+        store: WritableStore | None,
+        on_finished: OnFinished,
+        progress: Progress | None,
+    ) -> None:
+        """Call `on_finished`, on this thread, for each shard once it is complete and synced.
+
+        If anything fails, all work has stopped by the time that the error is raised.
+        """
 
     @abstractmethod
     def describe(self) -> str:
@@ -78,15 +86,16 @@ class Pipeline(Engine):
         return self.devices.describe()
 
     def prepare(self, shards: list[Shard], store: WritableStore | None) -> None:
-        jobs = (job for shard in shards for job in shard.jobs if job.products[0].action != "copy")
+        jobs = (j for shard in shards for j in shard.jobs if j.products[0].scheme or _decodes(j))
         self.devices.choose(sum(map(source_bytes, jobs)), self._workers or MOST_DEFAULT_WORKERS)
 
     def run(
         self,
         shards: list[Shard],
-        store: WritableStore | None = None,
-        progress: Progress | None = None,
-    ) -> Results:
+        store: WritableStore | None,
+        on_finished: OnFinished,
+        progress: Progress | None,
+    ) -> None:
         stores = {store, *(s.jobs[0].inputs[0].file.store for s in shards if s.jobs)}
         remote = any(store and store.remote for store in stores)
         stripe = REMOTE_STRIPE if remote else GPU_STRIPE if self.devices.gpus else CPU_STRIPE
@@ -95,7 +104,7 @@ class Pipeline(Engine):
         products = (product for shard in shards for job in shard.jobs for product in job.products)
         widest = max((min(p.rows, product_step(p)) * p.cols * 3 for p in products), default=0)
         count = max(1, min(count, STRIPE_MEMORY // max(widest, 1)))
-        return _Run(shards, store, stripe, count, self.devices).results(progress)
+        _Run(shards, store, stripe, count, self.devices).run(on_finished, progress)
 
 
 class _ShardRun:
@@ -149,7 +158,7 @@ class _ShardRun:
     def finish(self) -> ShardResult:
         shard, header = self.shard, self.open()
         for file in {tensor.file for job in shard.jobs for tensor in job.inputs}:
-            file.store.check_unchanged(file)
+            file.require_unchanged()
         results = [run.result() for run in self._jobs]
         crc = crc32_combine(crc32(header), 0, shard.size)
         for job, result in zip(shard.jobs, results, strict=True):
@@ -163,7 +172,7 @@ class _ShardRun:
         if self.sink and self._run.store and shard.path:
             self.sink.finish()
             self.sink = None
-            self._run.store.secure(shard.path)
+            self._run.store.sync_file(shard.path)
         return ShardResult(len(header) + shard.size, crc, results, sharers)
 
 
@@ -198,16 +207,16 @@ class _Run:
             queue.SimpleQueue()
         )
 
-    def results(self, progress: Progress | None) -> Results:
+    def run(self, on_finished: OnFinished, progress: Progress | None) -> None:
         total, left = sum(run.size for run in self._all), len(self._all)
         threads = [
             threading.Thread(target=self._work, args=(i,), daemon=True)
             for i in range(self._workers)
         ]
-        self._running = len(threads)
+        self._running, patience = len(threads), None
+        for thread in threads:
+            thread.start()
         try:
-            for thread in threads:
-                thread.start()
             while left:
                 try:
                     event = self._events.get(timeout=0.1)
@@ -217,15 +226,17 @@ class _Run:
                     raise event
                 if event:
                     left -= 1
-                    yield event
+                    on_finished(*event)
                 if progress:
                     progress(self._done if left else total, total)
+        except KeyboardInterrupt:
+            patience = 0.5  # Nothing is deleted after an interruption, so a stuck worker can stay.
+            raise
         finally:
             self._stop.set()
             with self._changed:
                 self._changed.notify_all()
-                # A worker may be stuck in a sync or on the network. The last one out tidies up.
-                self._changed.wait_for(lambda: not self._running, timeout=0.5)
+                self._changed.wait_for(lambda: not self._running, timeout=patience)
 
     def _take(self) -> tuple[_ShardRun, list[Stripe]] | None:
         """The next batch of the least busy open shard or, with no batch, a shard to finish."""

@@ -7,12 +7,12 @@ from functools import partial
 
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
-from fp8conv._native import Task, view
+from fp8conv._native import Task, largest_magnitude, view
 from fp8conv.checkpoint.header import BITS, Tensor
 from fp8conv.checkpoint.weights import Weight
 from fp8conv.engine.lanes import Lane, Pages, Worker
 from fp8conv.errors import DataError
-from fp8conv.kernels import DTYPES, NON_FINITE, OVERFLOW, REPORT_BYTES, Codec, Report, codec_for
+from fp8conv.kernels import DTYPES, OVERFLOW, REPORT_BYTES, Codec, Report, codec_for
 from fp8conv.planning.plan import Matrix
 
 Piece = tuple[Tensor, int, int]  # With a start and a size, in bytes.
@@ -92,11 +92,28 @@ def read(worker: Worker, lane: Lane, piece: Piece, checksums: Checksums, to: int
     return host
 
 
+# The bits of each float type's largest magnitude that is not NaN. Where it can, that is infinity.
+_BELOW_NAN = {"BF16": 0x7F80, "F16": 0x7C00, "F32": 0x7F80_0000, "F64": 0x7FF0 << 48}
+_BELOW_NAN |= {"F8_E5M2": 0x7C, "F8_E4M3": 0x7E}
+
+
+def holds_no_number(tensor: Tensor, address: int, size: int) -> bool:
+    """Whether a piece of a tensor holds NaN or, in a layer's weight, infinity. Masks may use it."""
+    limit = _BELOW_NAN.get(tensor.dtype)
+    if limit is None:
+        return False
+    item_bytes = BITS[tensor.dtype] // 8
+    largest = largest_magnitude(address, size // item_bytes, item_bytes)
+    if largest == limit and tensor.dtype != "F8_E4M3":
+        return tensor.name.endswith(".weight") and "mask" not in tensor.name
+    return largest > limit
+
+
 def raise_fault(report: Report, name: str, dtype: str) -> None:
     if report.flags == OVERFLOW:
         remedy = "use a wider dtype" if dtype == "F16" else "use other scales or repair the source"
     else:
-        remedy = "repair the source" + ", or keep it with a rule" * (report.flags == NON_FINITE)
+        remedy = "repair the source"
     raise DataError(f"{name} {report.fault}; {remedy}")
 
 

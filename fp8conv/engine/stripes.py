@@ -4,7 +4,7 @@ import struct
 from collections.abc import Iterable, Iterator
 
 from fp8conv._native import view
-from fp8conv.checkpoint.header import Output
+from fp8conv.checkpoint.header import Output, Tensor
 from fp8conv.checkpoint.weights import Weight
 from fp8conv.engine.lanes import Lane, Pages, Worker
 from fp8conv.engine.reading import (
@@ -14,12 +14,15 @@ from fp8conv.engine.reading import (
     Rows,
     Shared,
     codec_of,
+    holds_no_number,
     pieces_of,
     raise_fault,
     read,
 )
-from fp8conv.kernels import REPORT_BYTES, Report, codec_for
+from fp8conv.errors import DataError
+from fp8conv.kernels import DTYPES, NON_FINITE, REPORT_BYTES, Report, codec_for
 from fp8conv.planning.plan import Product
+from fp8conv.planning.side_inputs import read_floats
 from fp8conv.scheme import QMAX, Scheme
 from fp8conv.storage.base import Bytes, File
 
@@ -44,6 +47,7 @@ class Stripe:
     band: Band | None = None
     needs: tuple[Shared, ...] = ()
     on_cpu = True
+    needs_cpu = False  # No GPU kernel does its work.
 
     def __init__(self, tally: Tally, pieces: list[Piece], size: int, load: int) -> None:
         self.tally, self.pieces, self.size, self.load = tally, pieces, size, load
@@ -58,18 +62,23 @@ class Stripe:
 
 
 class CopyStripe(Stripe):
-    __slots__ = ("_host", "_output")
+    __slots__ = ("_host", "_product")
 
-    def __init__(self, tally: Tally, piece: Piece, output: Output | None) -> None:
+    def __init__(self, tally: Tally, piece: Piece, product: Product) -> None:
         super().__init__(tally, [piece], piece[2], piece[2])
-        self._output = output
+        self._product = product
 
     def start(self, worker: Worker, lane: Lane) -> None:
         self._host = read(worker, lane, self.pieces[0], self.tally.read)
 
     def finish(self) -> list[Write]:
-        _, start, size = self.pieces[0]
-        return [(self._output.offset + start, view(self._host, size))] if self._output else []
+        (tensor, start, size), product = self.pieces[0], self._product
+        if product.action != "checksum" and holds_no_number(tensor, self._host, size):
+            report = Report(flags=NON_FINITE)
+            if product.action == "copy":
+                raise DataError(f"{tensor.name} {report.fault}; repair the source")
+            self.tally.reports.append((0, start, product.name, report))
+        return [(output.offset + start, view(self._host, size)) for output in product.outputs]
 
 
 class Slice:
@@ -99,6 +108,7 @@ class KernelStripe(Stripe):
         super().__init__(tally, self._source + self._checked, size, load)
         self._part, self._top, self._bottom = part, top, bottom
         self.band, self.needs, self.on_cpu = part.band, part.needs, product.action == "maxima"
+        self.needs_cpu = bool(self._against and not self._against.encoding)
 
     def start(self, worker: Worker, lane: Lane) -> None:
         part, top, product = self._part, self._top, self._part.product
@@ -113,11 +123,12 @@ class KernelStripe(Stripe):
                 values = part.band.rows(lane, first, first + rows.count, product.transposed)
             else:
                 values = rows.values(part.weight, self._source, part.checksums, part.dtype)
-            made = (
-                self._apply(rows, values, product.scheme)
-                if product.scheme
-                else [self._as_rows(rows, values, rows.size(part.dtype))]
-            )
+            if product.scheme:
+                made = self._apply(rows, values, product.scheme)
+            elif self._against:
+                self._compare_values(rows, values, self._against)
+            else:
+                made = [self._as_rows(rows, values, rows.size(part.dtype))]
         self._made = [(lane.download(address, size), offset) for address, size, offset in made]
         self._report = lane.download(rows.report, REPORT_BYTES)
 
@@ -136,6 +147,12 @@ class KernelStripe(Stripe):
         for output, (data, offset) in parts:
             self.tally.written.add(output.name, data, output.size - offset - len(data))
         return [(output.offset + offset, data) for output, (data, offset) in parts]
+
+    def _compare_values(self, rows: Rows, expected: int, weight: Weight) -> None:
+        (actual,) = rows.upload(self._checked, self.tally.compared)
+        dtypes = DTYPES[self._part.dtype], DTYPES[weight.tensor.dtype]
+        count = rows.count * rows.cols
+        rows.lane.queue.compare_values(expected, dtypes[0], actual, dtypes[1], count, rows.report)
 
     def _as_rows(self, rows: Rows, address: int, size: int) -> tuple[int, int, int]:
         row = self._part.index * self._part.product.rows + self._top
@@ -201,11 +218,11 @@ class KernelStripe(Stripe):
         down, across = scheme.grid(self._bottom - self._top, product.cols)
         if part.maxima:
             return view(part.maxima.address, 4 * across), QMAX[scheme.dtype]
-        if not isinstance(product.given, bytes):
+        if not isinstance(product.given, Tensor):
             return struct.pack("<f", product.given) * (down * across), 1.0
         first = part.index * scheme.grid(product.rows, product.cols)[0]
         first += self._top // scheme.extents[0] if scheme.row_step else 0
-        return product.given[4 * across * first : 4 * across * (first + down)], 1.0
+        return read_floats(product.given, across * first, across * down).tobytes(), 1.0
 
 
 def batches(stripes: Iterable[Stripe], size: int) -> Iterator[list[Stripe]]:
@@ -228,7 +245,8 @@ def run_batch(batch: list[Stripe], worker: Worker) -> list[Write]:
     for stripe in batch:
         for shared in stripe.needs:
             shared.finish(worker)
-    lane = worker.cpu if all(stripe.on_cpu for stripe in batch) else worker.lane
+    on_cpu = all(stripe.on_cpu for stripe in batch) or any(stripe.needs_cpu for stripe in batch)
+    lane = worker.cpu if on_cpu else worker.lane
     worker.reset(lane)
     if len(batch) > 1:
         worker.read_ahead(lane, _spans([piece for stripe in batch for piece in stripe.pieces]))

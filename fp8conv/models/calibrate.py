@@ -13,7 +13,6 @@ from torch.overrides import TorchFunctionMode
 from fp8conv.checkpoint.header import read_header
 from fp8conv.checkpoint.source import Checkpoint
 from fp8conv.checkpoint.weights import module_of
-from fp8conv.commands.summary import Calibration
 from fp8conv.errors import InputError
 from fp8conv.models.loading import (
     as_folder,
@@ -27,13 +26,15 @@ from fp8conv.models.loading import (
 )
 from fp8conv.planning import experts
 from fp8conv.planning.families import LINEAR, Family
+from fp8conv.planning.side_inputs import CALIBRATION_PRODUCER
+from fp8conv.results import Calibration
 from fp8conv.scheme import QMAX
 from fp8conv.storage.base import WORK_SUFFIX
-from fp8conv.storage.locate import SUFFIX, PathOrUrl, locate_destination
+from fp8conv.storage.locate import SUFFIX, PathOrUrl, Place, locate_destination
 from fp8conv.targets.reading import Contents, read_contents
 
 MOST_TOKENS = 262_144
-_MARK = {"format": "pt", "producer": "fp8conv calibrate"}
+_MARK = {"format": "pt", "producer": CALIBRATION_PRODUCER}
 _PRODUCTS = (
     torch.nn.functional.linear,
     torch.bmm,
@@ -91,6 +92,8 @@ def calibrate(
             )
     content, device = read_text(text), torch_device(device)
     checkpoint = Checkpoint(source, revision)
+    if Place(store, name).lies_in(Place(checkpoint.store, checkpoint.single_file or "")):
+        raise InputError(f"{store.describe(name)} lies inside {checkpoint}; put it beside")
     checkpoint.require_sound()
     contents = read_contents(checkpoint)
 
@@ -116,9 +119,9 @@ def calibrate(
             scales[f"{module}.input_scale"] = torch.tensor([most / QMAX[dtype.lower()] or 1.0])
         metadata = _MARK | {"dtype": dtype.lower()}
         store.write(f"{work_folder}/scales.part", safetensors.torch.save(scales, metadata))
-        store.secure(f"{work_folder}/scales.part")
+        store.sync_file(f"{work_folder}/scales.part")
         store.rename(f"{work_folder}/scales.part", name)
-        store.settle()
+        store.sync_folders()
     return Calibration(store.describe(name), len(scales), sum(len(wanted) for _, wanted in work))
 
 

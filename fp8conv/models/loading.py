@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-from fp8conv.checkpoint.files import why_left_out
 from fp8conv.checkpoint.source import Checkpoint
 from fp8conv.commands.convert import dequantize
 from fp8conv.engine.devices import parse_device
@@ -64,18 +63,27 @@ def as_folder(checkpoint: Checkpoint, decoded: bool) -> Iterator[str]:
     with tempfile.TemporaryDirectory(prefix="fp8conv-") as scratch:
         if decoded:
             dequantize(str(checkpoint), scratch, revision=store.revision, sync=False)
-        elif isinstance(store, LocalStore):
-            scratch = store.root
-        elif isinstance(store, HubStore):
-            scratch = store.download(
-                [name for name in checkpoint.files if not why_left_out(name, False)]
-            )
         else:
-            for name, file in checkpoint.files.items():
-                LocalStore(scratch, sync=False).copy_from(
-                    file, require_inside(name, str(checkpoint))
-                )
+            _gather(checkpoint, scratch)
         yield scratch
+
+
+def _gather(checkpoint: Checkpoint, folder: str) -> None:
+    """Put the checkpoint's files in a folder, without neighbours that transformers would prefer."""
+    store, own = checkpoint.store, [file.name for file in checkpoint.own_files()]
+    needed = checkpoint.needed_files
+    names = sorted({*own, *(needed.names & needed.files.keys())})
+    root = store.root if isinstance(store, LocalStore) else None
+    if isinstance(store, HubStore):
+        root = store.download(names)
+    only_file = own[-1] if len(checkpoint.headers) == 1 and checkpoint.index is None else None
+    for name in names:
+        inside = "model.safetensors" if name == only_file else require_inside(name, str(checkpoint))
+        if root:
+            Path(folder, inside).parent.mkdir(parents=True, exist_ok=True)
+            Path(folder, inside).symlink_to(Path(root, name))
+        else:
+            LocalStore(folder, sync=False).copy_from(needed.files[name], inside)
 
 
 def model_dtype(checkpoint: Checkpoint, device: str) -> torch.dtype:

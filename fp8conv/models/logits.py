@@ -8,7 +8,6 @@ from pathlib import Path
 import torch
 
 from fp8conv.checkpoint.source import Checkpoint
-from fp8conv.commands.summary import Logits
 from fp8conv.errors import CheckError, first_line, missing_extra, some
 from fp8conv.models.loading import (
     as_folder,
@@ -20,6 +19,7 @@ from fp8conv.models.loading import (
     running,
     torch_device,
 )
+from fp8conv.results import Logits
 from fp8conv.targets.base import BLOCK, is_mx
 from fp8conv.targets.reading import Contents, read_contents
 

@@ -8,19 +8,26 @@ import msgspec
 from msgspec import Struct
 
 from fp8conv.checkpoint.files import CONFIG
-from fp8conv.checkpoint.header import as_bytes
-from fp8conv.checkpoint.manifest import Entry, FileRecord, Manifest, Source, Stored
+from fp8conv.checkpoint.header import Tensor, as_bytes
+from fp8conv.checkpoint.manifest import NAME, Entry, FileRecord, Manifest, Source, Stored
+from fp8conv.checkpoint.side_files import SOURCE_QUANTIZATION, Patterns
 from fp8conv.checkpoint.source import Checkpoint
 from fp8conv.errors import InputError
 from fp8conv.planning.layout import index_name, lay_out
-from fp8conv.planning.plan import Job, Shard, copy_job
+from fp8conv.planning.plan import Job, Product, Shard, copy_job
+from fp8conv.planning.side_inputs import SideInputs
 from fp8conv.recipe import Recipe
 from fp8conv.scheme import Scheme
+from fp8conv.storage.base import File
 from fp8conv.storage.locate import SUFFIX
-from fp8conv.targets import comfyui, raw
+from fp8conv.targets import comfyui, diffusers, raw
 from fp8conv.targets.base import Target
 from fp8conv.targets.reading import CONFIG_KEYS, Contents
 from fp8conv.version import VERSION
+
+# A config may name its weight file under this key, which transformers then looks for.
+TRANSFORMERS_WEIGHTS = "transformers_weights"
+_DESCRIBES_STORAGE = (*CONFIG_KEYS, TRANSFORMERS_WEIGHTS, "expert_dtype")
 
 
 class Work(Struct, kw_only=True):
@@ -35,6 +42,7 @@ class Work(Struct, kw_only=True):
     with_side_files: bool = True
     tensor_parallel: list[int] | None = None
     notes: list[str] = []
+    side_inputs: SideInputs = msgspec.field(default_factory=SideInputs)
 
 
 class Conversion:
@@ -47,6 +55,7 @@ class Conversion:
         work: Work,
         max_shard_size: int | str | None,
         single_file: str | None,
+        patterns: Patterns,
     ) -> None:
         self.source, self.work, self.single_file = source, work, single_file
         self._dialect = contents.dialect.name
@@ -54,17 +63,24 @@ class Conversion:
         if single_file:  # Its metadata is all the description that such a file has.
             stale = (comfyui.METADATA_KEY, raw.METHOD)
             metadata = {k: v for k, v in source.metadata.items() if k not in stale} | metadata
-        self.shards = lay_out(work.jobs, work.target.stem, metadata, max_shard_size, single_file)
+        self._stem = work.target.stem
+        if source.diffusers_class and work.target is Target:
+            self._stem = diffusers.STEM
+        self.shards = lay_out(work.jobs, self._stem, metadata, max_shard_size, single_file)
 
         self.side_files: list[Shard] = []
-        self.left_out = {
-            tensor.name: "describes the source's quantization" for tensor in contents.dropped
-        }
+        self.left_out = {tensor.name: SOURCE_QUANTIZATION for tensor in contents.dropped}
         if not single_file and work.with_side_files:
-            files, left_out = source.side_files(contents.quantized)
-            self.side_files = [Shard(f.name, [copy_job(as_bytes(f))], f.size) for f in files]
-            self.left_out |= left_out
-        ours = {shard.name for shard in self.shards} | {index_name(work.target.stem)}
+            chosen = source.side_files(contents.quantized, patterns)
+            self.side_files = [
+                Shard(f.name, [copy_job(as_bytes(f))], f.size) for f in chosen.copied
+            ]
+            self.left_out |= chosen.left_out
+        elif patterns.include:
+            raise InputError(
+                "--include copies files into a model's folder, and this output is none"
+            )
+        ours = {shard.name for shard in self.shards} | {index_name(self._stem), NAME}
         if clash := next((shard.name for shard in self.side_files if shard.name in ours), None):
             raise InputError(f"{source} has a stray {clash}, a name that the output needs; move it")
 
@@ -73,6 +89,10 @@ class Conversion:
             if scheme:
                 taken = sum(str(other) == str(scheme) for other in self.scheme_keys)
                 self.scheme_keys[scheme] = f"{scheme} ({taken + 1})" if taken else str(scheme)
+
+    def files_read(self) -> list[File]:
+        """The files that the plan rests on, but for those that are only copied."""
+        return self.source.own_files() + self.work.side_inputs.files()
 
     def documents(self) -> dict[str, bytes]:
         """The index and the config, in the order in which they must appear."""
@@ -84,7 +104,7 @@ class Conversion:
             total = sum(shard.size for shard in self.shards)
             index = {"metadata": {"total_size": total}, "weight_map": dict(sorted(files.items()))}
             text = msgspec.json.format(msgspec.json.encode(index), indent=2)
-            documents[index_name(self.work.target.stem)] = text + b"\n"
+            documents[index_name(self._stem)] = text + b"\n"
         if self.work.config is not None and not self.single_file:
             documents[CONFIG] = json.dumps(self.work.config, indent=2).encode() + b"\n"
         return documents
@@ -128,7 +148,9 @@ class Conversion:
         read = [header.file for header in self.source.headers]
         read += [shard.jobs[0].inputs[0].file for shard in self.side_files]
         files = {
-            file.name: FileRecord(file.size, etag=(store.remote and file.version) or None)
+            file.name: FileRecord(file.size, etag=file.version or None)
+            if file.immutable
+            else FileRecord(file.size)
             for file in read
         }
         name = str(self.source) if store.remote else self.source.short_name
@@ -142,6 +164,8 @@ class Conversion:
         digest = hashlib.sha256(
             msgspec.msgpack.encode([self.work.operation, recipe, remote, documents])
         )
+        if self.work.side_inputs.checksum:
+            digest.update(self.work.side_inputs.checksum.to_bytes(4))
         for shard in self.shards + self.side_files:
             digest.update(
                 msgspec.msgpack.encode([shard.name, shard.metadata, [*map(_essence, shard.jobs)]])
@@ -156,8 +180,12 @@ def _essence(job: Job) -> list[tuple[Any, ...]]:
             for m in job.matrices
             for w in m
         ),
-        *((p.outputs, p.transposed, p.share, p.given, p.smoothing) for p in job.products),
+        *((p.outputs, p.transposed, p.share, _given(p), p.smoothing) for p in job.products),
     ]
+
+
+def _given(product: Product) -> str | float | None:
+    return product.given.name if isinstance(product.given, Tensor) else product.given
 
 
 def _without_folders(value: Any, kind: type) -> Any:
@@ -183,5 +211,5 @@ def unquantized_config(config: dict[str, Any] | None, **changes: str) -> dict[st
         if isinstance(value, dict)
         else changes.get(key, value)
         for key, value in config.items()
-        if key not in CONFIG_KEYS
+        if key not in _DESCRIBES_STORAGE
     }

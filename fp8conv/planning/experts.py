@@ -14,6 +14,11 @@ GATE_UP, DOWN = "experts.gate_up_proj", "experts.down_proj"
 _SINGLE = re.compile(r"(.*\.)experts\.(\d+)\.(gate|up|down)_proj\.weight")
 
 
+def is_single(name: str) -> bool:
+    """Whether a tensor is one expert's weight, under the names that stacks are split into."""
+    return ".experts." in name and bool(_SINGLE.fullmatch(name))
+
+
 def is_stack(weight: Weight) -> bool:
     return len(weight.shape) == 3 and weight.name.endswith((GATE_UP, DOWN))
 
@@ -69,7 +74,7 @@ def plain_jobs(weights: dict[str, Weight], family: Family, dtype: str, kept: str
     jobs: dict[str, Job | None] = {}
     for weight in weights.values():
         if (
-            "transposed" in family.stacked
+            ("transposed" in family.stacked or family.never_split)
             and len(weight.shape) == 2
             and (match := _SINGLE.fullmatch(weight.name))
         ):
@@ -81,7 +86,7 @@ def plain_jobs(weights: dict[str, Weight], family: Family, dtype: str, kept: str
         # transformers tells the two forms apart by shape, and takes a square matrix for `rows`.
         rows, cols = next(iter(singles.values())).shape
         square = max(rows, cols) in (min(rows, cols), 2 * min(rows, cols))
-        transposed = not (square and "rows" in family.stacked)
+        transposed = "transposed" in family.stacked and not (square and "rows" in family.stacked)
         for leaf, kinds in ((GATE_UP, ("gate", "up")), (DOWN, ("down",))):
             jobs[layer + leaf] = _stack(layer + leaf, singles, kinds, dtype, transposed)
     return [job for job in jobs.values() if job]

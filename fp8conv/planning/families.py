@@ -1,6 +1,7 @@
 """What a module is, judged by its name and the model's type. The knowledge is in families.yaml."""
 
 import re
+from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,9 @@ from typing import Any
 import msgspec
 import yaml
 from msgspec import Struct
+
+from fp8conv.planning.renames import Renames
+from fp8conv.scheme import Scheme
 
 
 class Role(Struct, frozen=True, eq=False):
@@ -31,6 +35,7 @@ _SPLIT = Role(
     "transformers splits or merges it while loading, and would lose its scales", loadable=True
 )
 USED_DIRECTLY = Role("part of torch's MultiheadAttention, which bypasses the layer", renamed=True)
+_TEXT_SETTINGS = ("bos_token_id", "pad_token_id", "type_vocab_size")
 _NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
 
 
@@ -43,6 +48,13 @@ class _Keep(Struct, forbid_unknown_fields=True):
     unless: frozenset[str] = frozenset()
 
 
+class _OnlyGroups(Struct, forbid_unknown_fields=True):
+    reason: str
+    families: frozenset[str]
+    names: frozenset[str]
+    groups: frozenset[str]
+
+
 class _Table(Struct, forbid_unknown_fields=True):
     linear: frozenset[str]
     keep: list[_Keep]
@@ -51,11 +63,12 @@ class _Table(Struct, forbid_unknown_fields=True):
     not_split: frozenset[str]
     heads: dict[str, frozenset[str]]
     split: dict[str, frozenset[str]]
-    renamed: dict[str, list[str]]
+    only_groups: list[_OnlyGroups]
     stacked: dict[str, frozenset[str]]
     always_split: frozenset[str]
     never_split: frozenset[str]
     quantizes_routers: frozenset[str]
+    irregular: frozenset[str]
 
 
 @cache
@@ -74,6 +87,27 @@ def _nested(config: dict[str, Any], depth: int = 3) -> list[dict[str, Any]]:
     parts = [(key, part) for key, part in config.items() if isinstance(part, dict) and depth]
     parts.sort(key=lambda item: not item[0].startswith(("text", "llm", "language", "thinker")))
     return [config, *(inner for _, part in parts for inner in _nested(part, depth - 1))]
+
+
+def _numbers_in(value: Any, keys: re.Pattern[str], wanted: bool) -> Iterator[int]:
+    """Settings may be lists, with a number for each layer, or be overridden for single layers."""
+    if isinstance(value, dict):
+        for key, item in value.items():
+            if isinstance(item, dict) and "model_type" in item:
+                continue  # The config of another part of the model.
+            yield from _numbers_in(item, keys, wanted or bool(keys.search(str(key))))
+    elif isinstance(value, list):
+        for item in value:
+            yield from _numbers_in(item, keys, wanted)
+    elif wanted and type(value) is int and value > 0:
+        yield value
+
+
+def _language_settings(config: dict[str, Any]) -> dict[str, Any]:
+    for key in ("text_config", "llm_config", "language_config"):
+        if isinstance(config.get(key), dict):
+            return dict(config[key])
+    return config
 
 
 class Family:
@@ -98,13 +132,17 @@ class Family:
         self.tied = any(part.get("tie_word_embeddings") for part in self._configs)
 
         self.heads = ["lm_head", *(head for head, users in table.heads.items() if users & types)]
-        self.renamed = [name for kind in sorted(types) for name in table.renamed.get(kind, ())]
+        self.types, self.renames = types, Renames(own, sorted(types - {own}))
+        self._only_groups = [entry for entry in table.only_groups if entry.families & types]
         self._split = {name for kind in types for name in table.split.get(kind, ())}
         self.stacked = {form for form, users in table.stacked.items() if users & types}
         self.encoder_decoder = bool(self._configs[0].get("is_encoder_decoder"))
+        self.architecture = str(self._configs[0].get("architectures") or "")
         self.always_split = bool(table.always_split & types)
         self.never_split = bool(table.never_split & types)
         self.quantizes_routers = bool(table.quantizes_routers & types)
+        self.irregular = bool(table.irregular & types)
+        self._language, self._numbers = _language_settings(config or {}), dict[str, set[int]]()
         self.hidden_sizes = [part.get("hidden_size") for part in self._configs]
         self.stack_role = (
             _INTERLEAVED
@@ -117,6 +155,37 @@ class Family:
     def number(self, key: str) -> int | None:
         """A setting of the language model."""
         return next((p[key] for p in self._configs if isinstance(p.get(key), int)), None)
+
+    @property
+    def generates(self) -> bool:
+        return bool(re.search("ForCausalLM|LMHead|ForConditionalGeneration", self.architecture))
+
+    @property
+    def reads_text(self) -> bool:
+        """Some models of images and sound have a vocabulary that their checkpoints do not use."""
+        return self.generates or any(key in self._language for key in _TEXT_SETTINGS)
+
+    def language_number(self, key: str) -> int | None:
+        """A positive setting of the language model alone, never of a vision tower."""
+        value = self._language.get(key)
+        return value if type(value) is int and value > 0 else None
+
+    def language_numbers(self, pattern: str) -> set[int]:
+        """All positive numbers in the language model's settings whose keys hold the pattern."""
+        if pattern not in self._numbers:
+            self._numbers[pattern] = set(_numbers_in(self._language, re.compile(pattern), False))
+        return self._numbers[pattern]
+
+    def settings(self) -> list[dict[str, Any]]:
+        """The config and its sub-configs, the language model's first."""
+        return self._configs
+
+    def group_refusal(self, module: str, scheme: Scheme) -> str | None:
+        """Why engines cannot take this family's module in the scheme's groups, if they cannot."""
+        for entry in self._only_groups:
+            if module.rpartition(".")[2] in entry.names and scheme.group_name not in entry.groups:
+                return entry.reason
+        return None
 
     def classify(self, module: str) -> tuple[Role, str | None]:
         """The role of a 2-D weight's module, and the group that engines fuse it into, if any."""

@@ -9,6 +9,7 @@ linear: [
   wq, wk, wv, wo, wqkv, Wqkv, Wo, q, k, v, o, q_lin, k_lin, v_lin, out_lin, qkv, attn.proj,
   query_proj, key_proj, self.value_proj, att_proj, attn_out, c_attn,
   q_a_proj, q_b_proj, kv_a_proj_with_mqa, kv_b_proj, wq_a, wq_b, wkv_a_with_mqa, wkv_b,
+  attn.wkv, wo_a, wo_b,
   # Linear attention and Mamba.
   in_proj_qkv, in_proj_z, in_proj_qkvz,
   # Feed-forward.
@@ -43,6 +44,9 @@ keep:
     names: [eh_proj, mtp.fc, e_proj, h_proj]
   - reason: a fragile part of sparse attention's indexer
     names: [weights_proj, indexer.wk]
+  - reason: a compressor of the KV cache, which engines hold unquantized
+    loadable: false
+    names: [compressor.wkv, compressor.wgate]
   - reason: a fragile part of linear attention or Mamba
     names: [in_proj_a, in_proj_b, in_proj_ba, b_proj, f_a_proj, f_b_proj, g_a_proj, g_b_proj, dt_proj,
       x_proj, in_proj, mixer.out_proj, mamba.out_proj]
@@ -72,14 +76,25 @@ fused:
   - [wi_0, wi_1]
   - [c_fc_0, c_fc_1]
   - [q_a_proj, kv_a_proj_with_mqa]
-  - [wq_a, wkv_a_with_mqa]
+  - [wq_a, wkv_a_with_mqa, wkv]
   - [in_proj_qkv, in_proj_z]
   - [in_proj_b, in_proj_a]
 
 # Tensor parallelism cuts a weight's rows, but these weights' columns, and the last not at all.
 split_by_columns: [o_proj, out_proj, wo, Wo, o, out_lin, attn_out, down_proj, w2, fc2, dense_4h_to_h,
-  dense, c_proj, fc_out, lin2, ff_out, output_linear]
-not_split: [q_a_proj, kv_a_proj_with_mqa, wq_a, wkv_a_with_mqa]
+  wo_b, dense, c_proj, fc_out, lin2, ff_out, output_linear]
+not_split: [q_a_proj, kv_a_proj_with_mqa, wq_a, wkv_a_with_mqa, wkv]
+
+# Layers that engines take quantized only in some groups. In any other, they are kept.
+only_groups:
+  - reason: SGLang reorders its rows but not their scales
+    families: [llama4, llama4_text]
+    names: [q_proj, k_proj]
+    groups: [tensor, 128x128]
+  - reason: engines run it as a batch of matrices, with 128x128 scales only
+    families: [deepseek_v4, deepseek_v41]
+    names: [wo_a]
+    groups: [128x128]
 
 # Heads that may share the embedding's weight. They then have no tensor, yet must be listed as
 # unquantized. lm_head always is.
@@ -101,9 +116,7 @@ heads:
   ctc_head: [granite_speech5_ctc]
   unembedding_projection: [neomme]
 
-# transformers renames or splits some layers as it loads them. `split` layers would lose their scales
-# on the way, and are kept. `renamed` has the new names of kept layers, for the config's ignore list;
-# a final dot takes in all below.
+# transformers splits or merges these layers as it loads them, and would lose their scales.
 split:
   gte: [attention.qkv_proj]
   hrm_text: [mlp.gate_up_proj]
@@ -116,62 +129,6 @@ split:
   radio: [attn.qkv]
   sarvam_moe: [attention.query_key_value]
   tipsv2_vision_model: [attn.qkv]
-renamed:
-  axk2: [input_layernorm., post_attention_layernorm.]
-  bark: [lm_heads.]
-  cohere_asr: [decoder., k_proj, o_proj, proj_out, q_proj, relative_k_proj, subsampling., v_proj]
-  cohere_asr_v2: [alignment_head., encoder.layers.#.self_attn.k_proj,
-    encoder.layers.#.self_attn.o_proj, encoder.layers.#.self_attn.q_proj,
-    encoder.layers.#.self_attn.v_proj, multi_modal_projector., subsampler.]
-  cosmos3_edge: [o_proj]
-  cosmos3_omni: [o_proj]
-  deepseek_v4: [compressor.gate_proj, indexer.gate_proj, kv_proj, o_a_proj, o_b_proj]
-  dory: [self_attn.gate_proj]
-  ergo: [down_proj, gate., shared_experts., up_proj]
-  ernie4_5_vl_moe: [vision_tower.]
-  gradium_phonon_tts: [k_proj, q_proj, v_proj]
-  gte: [gate_proj, k_proj, q_proj, up_proj, v_proj]
-  hrm_text: [gate_proj, k_proj, q_proj, up_proj, v_proj]
-  hy_v4: [gate_proj]
-  hy_v4_vl: [vision_tower.]
-  hy_v4_vl_text: [gate_proj]
-  hyperclovax_vision_v2: [projector]
-  jina_embeddings_v3: [k_proj, o_proj, q_proj, v_proj]
-  lara_mini: [in_proj_a, in_proj_b, in_proj_qkv, in_proj_z]
-  lfm3_vl_vision: [patch_embed]
-  liquid_codec: [head., output_proj, quantizer_in_proj, quantizer_out_proj, upsampler.]
-  lw_detr: [attention.o_proj]
-  minimax_m3_vl: [gate_up_proj]
-  mistral_large4: [multi_modal_projector., vision_tower.]
-  molmo2: [multi_modal_projector., vision_tower.]
-  molmo2_text: [gate_proj, k_proj, q_proj, up_proj, v_proj]
-  molmo3: [grounding., grounding_embed., grounding_subpatch_proj., multi_modal_projector.,
-    patch_position_embedding., vision_tower.]
-  molmo3_text: [gate_proj, k_proj, q_proj, up_proj, v_proj]
-  nemo_speechlm: [classifier., embedder., multi_modal_projector, self_attn.k_proj, self_attn.q_proj,
-    self_attn.v_proj]
-  nemotron_h_omni: [multi_modal_projector.]
-  nomic_bert: [gate_proj, k_proj, q_proj, up_proj, v_proj]
-  ovis2_5: [multi_modal_projector., vision_tower.]
-  paddleocr_vl: [projector.]
-  param2moe: [k_proj, q_proj, v_proj]
-  phimoe: [router]
-  pp_doclayout_v3: [bbox_embed., class_embed]
-  pp_doclayout_v4: [relative_order_head., successor_order_head.]
-  qianfan_ocr: [multi_modal_projector., vision_tower.]
-  radio: [embeddings., k_proj, q_proj, v_proj]
-  rf_detr: [self_attn.k_proj, self_attn.o_proj, self_attn.q_proj, self_attn.v_proj]
-  sam3_tracker: [vision_encoder.]
-  sam3_tracker_video: [vision_encoder.]
-  sapiens2: [gate_proj, up_proj]
-  sarvam_moe: [k_proj, q_proj, v_proj]
-  step3p7: [multi_modal_projector]
-  timesfm2_5: [fc1, fc2]
-  tipsv2: [vision_model.]
-  tipsv2_text_model: [k_proj, q_proj, v_proj]
-  tipsv2_vision_model: [k_proj, q_proj, v_proj]
-  ultravbert: [projection_head.]
-  unlimited_ocr: [multi_modal_projector, vision_tower.]
 
 # Families whose `experts.gate_up_proj` and `experts.down_proj` stack all experts, gate before up,
 # and whose loaders take one weight per expert. `rows` is [experts, out, in].
@@ -183,6 +140,13 @@ stacked:
 # transformers builds these families' experts one by one whenever the model is quantized.
 always_split: [llama4, llama4_text]
 # transformers has no rule for loading these families' experts one by one.
-never_split: [qwen3_vl_moe, qwen3_vl_moe_text]
+never_split: [qwen3_vl_moe, qwen3_vl_moe_text, gemma4, gemma4_text, diffusion_gemma, granitemoe_swa,
+  hy_v4, hy_v4_vl, hy_v4_vl_text, inkling_text, lara_mini, mistral4, muse_spark, muse_spark_text,
+  zaya]
 # vLLM quantizes these families' routers unless the config says not to.
 quantizes_routers: [qwen3_moe]
+# These families' tensors rightly differ from what their configs seem to say, so verify does not
+# hold the one against the other.
+irregular: [blip_2_qformer, dory, evolla, fun_asr_nano_encoder, higgs_audio_v2, kolibri1_1, mimi,
+  mimi_decoder, mimo_v2_flash, molmo2, molmo2_text, molmo3, molmo3_text,
+  nemotron3_5_transcribe_word_timestamp, zamba, zamba2]

@@ -11,14 +11,16 @@ def tensor_parallel_sizes(choices: list[Choice], family: Family) -> list[int]:
     sizes = [size for size in SIZES if not heads or heads % size == 0]
     if kv_heads:
         sizes = [size for size in sizes if kv_heads % size == 0 or size % kv_heads == 0]
-    kinds = {(c.module.rpartition(".")[2], c.scheme, c.shape) for c in choices if c.scheme}
-    for leaf, scheme, shape in kinds:
+    kinds = {(c.module.rpartition(".")[2], c.scheme, c.shape, c.stack) for c in choices if c.scheme}
+    for leaf, scheme, shape, stack in kinds:
         axis = family.split_axis(leaf)
         if axis is None:
             continue
         # Past one key-value head a GPU, heads are repeated instead of cut.
         most = kv_heads if kv_heads and leaf in ("k_proj", "v_proj") else SIZES[-1]
-        length = shape[axis] // (2 if leaf == "gate_up_proj" and shape[axis] % 2 == 0 else 1)
+        length = shape[axis]
+        if leaf == "gate_up_proj" and not stack and length % 2 == 0:  # Each half is cut by itself.
+            length //= 2
         extent = scheme.extents[axis] or 1
         sizes = [size for size in sizes if size == 1 or length % (min(size, most) * extent) == 0]
     return sizes

@@ -9,7 +9,9 @@ from fp8conv.checkpoint.weights import Weight
 from fp8conv.scheme import Scheme
 
 Action = Literal[
-    "copy",  # The bytes as they are; with no output, only their checksum.
+    "copy",  # The bytes as they are, which must hold no NaN.
+    "check",  # Nothing is written: their checksum, and whether they hold NaN.
+    "checksum",  # Nothing is written: only their checksum.
     "values",  # The values, decoded if need be, in the output's dtype.
     "encode",  # Codes and scales.
     "scales",  # Scales alone.
@@ -18,6 +20,8 @@ Action = Literal[
     "compare",  # Nothing is written: measure `against`.
     "maxima",  # Nothing is written: the first pass of groups that span stripes.
 ]
+
+BYTE_ACTIONS = ("copy", "check", "checksum")
 
 # Weights that lie one above the other. Nearly always, one.
 Matrix = tuple[Weight, ...]
@@ -46,7 +50,7 @@ class Product(Struct, gc=False):
     scheme: Scheme | None = None
     packed: bool = False
     share: str | None = None  # Products with the same one have one scale.
-    given: bytes | float | None = None  # A float32 grid of scales, or one for all.
+    given: Tensor | float | None = None  # A grid of scales in a file, or one for all.
     smoothing: bytes | None = None  # The float32 shift vector, then the smooth vector.
     against: Comparison | None = None
     kept: str | None = None  # Why it is not quantized.
@@ -70,7 +74,7 @@ class Job(Struct, gc=False):
 
     def reading_only(self) -> "Job":
         """The job that just checksums this one's source."""
-        return Job(self.matrices, (Product(self.name, (), "copy"),))
+        return Job(self.matrices, (Product(self.name, (), "checksum"),))
 
 
 class Shard(Struct):
@@ -95,8 +99,12 @@ class Shard(Struct):
 
 def copy_job(tensor: Tensor, kept: str | None = None, write: bool = True) -> Job:
     outputs = (Output(tensor.name, tensor.dtype, tensor.shape),) if write else ()
-    product = Product(tensor.name, tensor.shape, "copy", outputs, kept=kept)
+    product = Product(tensor.name, tensor.shape, "copy" if write else "check", outputs, kept=kept)
     return Job(((Weight(tensor.name, tensor.shape, tensor),),), (product,))
+
+
+def checksum_job(tensor: Tensor) -> Job:
+    return copy_job(tensor).reading_only()
 
 
 def matrices_of(weight: Weight) -> tuple[Matrix, ...]:

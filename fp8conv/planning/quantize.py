@@ -10,7 +10,7 @@ from fp8conv.checkpoint.header import Output, Shape
 from fp8conv.checkpoint.source import Checkpoint
 from fp8conv.checkpoint.weights import Weight, module_of, sibling
 from fp8conv.errors import InputError
-from fp8conv.planning import experts
+from fp8conv.planning import consumers, experts
 from fp8conv.planning.conversion import Work, unquantized_config
 from fp8conv.planning.families import LINEAR, OTHER_STACK, Family
 from fp8conv.planning.parallel import tensor_parallel_sizes
@@ -30,11 +30,14 @@ LARGEST_STRIPE = 256 << 20
 def plan_quantize(
     source: Checkpoint, contents: Contents, recipe: Recipe, single_file: bool
 ) -> Work:
-    target = TARGETS["raw" if recipe.output == "scales" else recipe.target]
+    target = TARGETS[recipe.target]
     if recipe.output == "quantized":
-        _require_right_container(source, target, single_file)
+        consumers.require_loadable(source, target, single_file)
+    elif recipe.output == "scales" and not _could_convert(source, recipe, target):
+        target = TARGETS["raw"]
     family = Family(source.config)
     choices = select(contents.weights, family, recipe, target)
+    consumers.match_scales_to_model(choices, family, target)
     builder = _Builder(recipe, target)
     # Loaders take one form for all of a model's experts.
     split = family.always_split or any(choice.stack and choice.scheme for choice in choices)
@@ -49,7 +52,11 @@ def plan_quantize(
             jobs.append(plain_job(choice.weight, "BF16", choice.kept or ""))
 
     work = Work(
-        operation="quantize", jobs=jobs, config=unquantized_config(source.config), recipe=recipe
+        operation="quantize",
+        jobs=jobs,
+        config=unquantized_config(source.config),
+        recipe=recipe,
+        side_inputs=builder.side,
     )
     if contents.quantized:
         work.notes.append(
@@ -57,36 +64,26 @@ def plan_quantize(
         )
     if recipe.output == "scales":
         work.jobs = [job for job in jobs if job.products[0].scheme]
-        work.config, work.target, work.with_side_files = None, target, False
+        work.config, work.target, work.with_side_files = None, TARGETS["raw"], False
     elif recipe.output == "quantized":
         work.target = target
         layers = layers_of(choices, family, recipe, split)
+        layers.decode_on_load = consumers.decodes_on_load(source, family)
+        work.notes += target.notes(layers)
+        if target.for_engines and work.config is not None:
+            work.notes += consumers.adjust_config(work.config, choices, layers, family, target)
+            work.tensor_parallel = tensor_parallel_sizes(choices, family)
         if work.config is not None and (described := target.config(layers)):
             work.config["quantization_config"] = described
-        work.notes += target.notes(layers)
-        if target.for_engines and split and family.never_split:
-            work.notes.append("vLLM and SGLang load these experts; for transformers, dequantize.")
-        if target.for_engines:
-            work.tensor_parallel = tensor_parallel_sizes(choices, family)
     return work
 
 
-def _require_right_container(source: Checkpoint, target: Target, single_file: bool) -> None:
-    alternatives = "-r comfyui-fp8 (for ComfyUI) or --target raw (for your own kernels)"
+def _could_convert(source: Checkpoint, recipe: Recipe, target: Target) -> bool:
+    """Whether the recipe, with `output: quantized`, describes a conversion that can be made."""
     if target.for_engines and source.config is None:
-        raise InputError(
-            f"{source} has no config.json, which target {target.name} needs; pass the model's "
-            f"folder, or choose {alternatives}"
-        )
-    if target.for_engines and single_file:
-        raise InputError(
-            f"target {target.name} writes a folder; give one as the destination or, for one file, "
-            f"choose {alternatives}"
-        )
-    if target.one_file and not single_file:
-        raise InputError(
-            f"target {target.name} writes one file; end the destination in .safetensors"
-        )
+        return False
+    schemes = [recipe.scheme, *(rule.scheme for rule in recipe.rules if rule.scheme)]
+    return not any(target.refusal(scheme, recipe.activations, False) for scheme in schemes)
 
 
 def layers_of(choices: list[Choice], family: Family, recipe: Recipe, split: bool) -> Layers:
@@ -113,19 +110,20 @@ def layers_of(choices: list[Choice], family: Family, recipe: Recipe, split: bool
     tied = [head for head in family.heads if head not in present]
     kept = list(dict.fromkeys(kept + tied))
     renamed += tied
-    aliases = family.renamed + (stacks if has_experts else ["experts."] * bool(stacks))
+    if stacks and not has_experts:
+        stacks = ["experts."]
     if all(modules[0].startswith("model.layers.") for modules in quantized.values()):
-        renamed = [
-            module for module in renamed if module != "lm_head"
-        ]  # It has no prefix to change.
+        # The head of a plain language model has no prefix that a loader could change.
+        renamed = [module for module in renamed if module != "lm_head"]
     return Layers(
-        quantized,
-        kept,
-        renamed,
-        aliases,
-        recipe.activations,
-        has_experts,
-        family.encoder_decoder,
+        quantized=quantized,
+        kept=kept,
+        renamed=renamed,
+        kept_stacks=stacks,
+        in_transformers=family.renames.of,
+        activations=recipe.activations,
+        has_experts=has_experts,
+        decode_on_load=False,
     )
 
 
@@ -201,6 +199,8 @@ class _Builder:
             product.action = "fake"
             product.outputs = (Output(name, _plain_dtype(choice.weight), product.shape),)
         else:
+            if recipe.output == "scales":  # They are for `scale_from`, which takes plain grids.
+                target = TARGETS["raw"]
             product.outputs = target.outputs(name, (*stack, rows, cols), scheme, recipe.activations)
             product.action, product.packed = "encode", target.packs(scheme, recipe.activations)
             if recipe.output == "scales":
@@ -226,7 +226,8 @@ class _Builder:
                 extras.append(Output(sibling(name, leaf), "F32", (product.cols,), data))
         if product.action == "encode":
             if isinstance(self.recipe.activations, Static) and not twin:
-                value = self.side.activation_scale(self.recipe.activations.static, module)
+                path = self.recipe.activations.static
+                value = self.side.activation_scale(path, module, scheme.dtype)
                 extras.append(self.target.input_scale(name, value))
             product.outputs += tuple(extras)
 

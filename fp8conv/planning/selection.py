@@ -32,6 +32,7 @@ class Choice(Struct, gc=False):
     group: str | None  # Engines fuse the weights of one group.
     stack: bool = False  # Of experts.
     transposed: bool = False
+    rule: Rule | None = None  # The rule that asked for it to be quantized.
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -64,9 +65,12 @@ def select(
                 groups[choice.group].append(choice)
         for members in groups.values():
             _close_group(members)
-    if recipe.output == "quantized":
+    # Rounded values and scales alone may be of any scheme. Where the target could hold it, they
+    # describe the conversion to that target.
+    if recipe.output == "quantized" or not _refusal(choices, recipe, target):
         _require_expressible(choices, recipe, target)
-        _keep_misfits(choices, groups, target)
+        _keep_misfits(choices, groups, family, target)
+        _require_rules_fit(choices)
     if not any(choice.scheme for choice in choices):
         _refuse_empty(choices)
     return choices
@@ -107,7 +111,7 @@ def _apply_rules(choices: list[Choice], family: Family, recipe: Recipe, target: 
     exact = defaultdict(list)
     for name, i in named:
         exact[name].append((name, i))
-    decided: set[int] = set()
+    decided: dict[int, Rule] = {}
     for rule in recipe.rules:
         matches = compile_pattern(rule.match).match
         pool = named if "*" in rule.match else exact.get(rule.match + ".", [])
@@ -120,7 +124,15 @@ def _apply_rules(choices: list[Choice], family: Family, recipe: Recipe, target: 
             if not whole and i not in decided:
                 _refuse_split([choice.module], f"the rule for '{rule.match}' takes a part of it")
         open_choices = [choices[i] for i in hits if i not in decided]
-        decided.update(hits)
+        linear = [i for i in hits if choices[i].role is LINEAR] or list(hits)
+        if linear and all(i in decided for i in linear):
+            raise InputError(
+                f"the rule for '{rule.match}' has no effect, as the earlier rule for "
+                f"'{decided[linear[0]].match}' takes its layers; the first rule that matches wins, "
+                "so move it up or remove it"
+            )
+        for i in hits:
+            decided.setdefault(i, rule)
         if rule.keep:
             for choice in open_choices:
                 if choice.scheme:
@@ -144,7 +156,7 @@ def _opt_in(choices: list[Choice], rule: Rule, scheme: Scheme, aimed: bool, targ
             loadable = role.loadable and not choice.stack
             taken = loadable and bool(names_leaf or not role.unknown) and (aimed or role.unknown)
         if taken or role is LINEAR:
-            choice.scheme, choice.kept = scheme, None
+            choice.scheme, choice.kept, choice.rule = scheme, None, rule
             choice.stack &= role is LINEAR
     if aimed and not any(choice.scheme for choice in choices):
         first = max(choices, key=lambda choice: choice.weight.tensor.size)
@@ -200,39 +212,60 @@ def _close_group(members: list[Choice]) -> None:
     _refuse_split([member.module for member in members], how)
 
 
-def _require_expressible(choices: list[Choice], recipe: Recipe, target: Target) -> None:
+def _refusal(choices: list[Choice], recipe: Recipe, target: Target) -> str | None:
+    """Why the target cannot express one of the schemes, if it cannot."""
     uses = {(c.scheme, ".experts." in c.module): None for c in choices if c.scheme}
     for scheme, in_experts in uses:
         if takes := target.refusal(scheme, recipe.activations, in_experts):
-            able = [
-                name
-                for name, other in TARGETS.items()
-                if not any(other.refusal(s, recipe.activations, e) for s, e in uses)
-            ]
-            remedy = f"--target {able[0]} can" if able else "change the scheme"
-            raise InputError(
-                f"target {target.name} cannot express {scheme}: it takes {takes}; {remedy}"
-            )
+            return f"target {target.name} cannot express {scheme}: it takes {takes}"
+    return None
 
 
-def _keep_misfits(choices: list[Choice], groups: dict[str, list[Choice]], target: Target) -> None:
+def _require_expressible(choices: list[Choice], recipe: Recipe, target: Target) -> None:
+    if why := _refusal(choices, recipe, target):
+        able = [name for name, other in TARGETS.items() if not _refusal(choices, recipe, other)]
+        remedy = f"--target {able[0]} can" if able else "change the scheme"
+        raise InputError(f"{why}; {remedy}")
+
+
+def _keep_with_its_group(choice: Choice, groups: dict[str, list[Choice]], why: str) -> None:
+    for member in groups.get(choice.group or "", ()):
+        if member.scheme:
+            member.keep(f"fused with a layer that loaders cannot take as {member.scheme}")
+    choice.keep(f"loaders cannot take it: {why}")
+
+
+def _keep_misfits(
+    choices: list[Choice], groups: dict[str, list[Choice]], family: Family, target: Target
+) -> None:
+    for choice in choices if target.for_engines else ():
+        if choice.scheme and (why := family.group_refusal(choice.module, choice.scheme)):
+            _keep_with_its_group(choice, groups, why)
     selected = [choice for choice in choices if choice.scheme]
     first = None
     for choice in selected:
         if choice.scheme and (why := target.misfit(choice.module, choice.scheme, *choice.shape)):
             first = first or f"{choice.module} is {list(choice.shape)}, and {why}"
-            for member in groups.get(choice.group or "", ()):
-                if member.scheme:
-                    member.keep(f"fused with a layer that loaders cannot take as {member.scheme}")
-            choice.keep(f"loaders cannot take it: {why}")
+            _keep_with_its_group(choice, groups, why)
     if first:
         lost = sum(choice.weight.tensor.size for choice in selected if not choice.scheme)
         share = lost / sum(choice.weight.tensor.size for choice in selected)
         if share > 0.5:
-            recipe = "fp8-channel" if target.for_engines else "comfyui-fp8"
+            recipe = "fp8-channel" if target.for_engines else f"{target.name}-fp8"
             raise InputError(
                 f"loaders cannot take {share:.0%} of this model's linear weights in this scheme "
                 f"({first}); use -r {recipe}, which takes any shape"
+            )
+
+
+def _require_rules_fit(choices: list[Choice]) -> None:
+    effective = {choice.rule for choice in choices if choice.rule and choice.scheme}
+    for choice in choices:
+        if choice.rule and choice.rule not in effective:
+            raise InputError(
+                f"the rule for '{choice.rule.match}' has no effect, as its scheme fits none of its "
+                f"layers ({choice.module} is {list(choice.shape)}; {choice.kept}); choose another "
+                "scheme, or write keep: true"
             )
 
 

@@ -1,8 +1,8 @@
 """The small interfaces that every kind of storage implements."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from pathlib import PurePosixPath
 
 from msgspec import Struct
@@ -10,17 +10,23 @@ from msgspec import Struct
 from fp8conv.errors import InputError, MachineError
 
 WORK_SUFFIX = ".fp8conv-work"  # Ends the name of the folder where an output is put together.
+LOCK = "lock"  # The file in a work folder that keeps other runs out.
 _COPY_BYTES = 64 << 20
 Bytes = bytes | memoryview
 
 
 class File(Struct, frozen=True, eq=False):
-    """A file as it was when listed. `version` changes when its content may have."""
+    """A file as it was when listed.
+
+    `version` changes when the content may have changed. If `immutable`, the same name and version
+    always mean the same bytes, as with a strong ETag or a commit of the Hub.
+    """
 
     store: "Store"
     name: str
     size: int
     version: str
+    immutable: bool = False
 
     def __str__(self) -> str:
         return self.store.describe(self.name)
@@ -34,12 +40,29 @@ class File(Struct, frozen=True, eq=False):
     def changed(self) -> MachineError:
         return MachineError(f"{self} changed while it was being read; run again once it is at rest")
 
+    def require_unchanged(self) -> None:
+        """Raise if the file is no longer as listed. Each read of an immutable file checks that."""
+        if self.immutable:
+            return
+        now = self.store.file(self.name)
+        if now is None or now.version != self.version:
+            raise self.changed()
+
+
+class Listing(Struct):
+    """The files in and below a folder, by their names in the store.
+
+    `skipped` says what each other entry is, such as a broken link. A folder's name ends in a slash.
+    """
+
+    files: dict[str, File]
+    skipped: dict[str, str] = {}
+
 
 class Store(ABC):
     """A folder to read. Stores can be pickled, and carry no credentials."""
 
-    # Remote stores are slow to answer, and their versions identify content.
-    remote = False
+    remote = False  # Each request waits for a round trip.
     listable = True  # A plain URL is one file, and has no neighbours to ask for.
     revision: str | None = None
 
@@ -48,8 +71,7 @@ class Store(ABC):
         """Where a file, or the folder, is. Safe to print."""
 
     @abstractmethod
-    def files(self) -> dict[str, File]:
-        """Every file, subfolders included, by its relative name."""
+    def list_files(self, folder: str = "") -> Listing: ...
 
     @abstractmethod
     def file(self, name: str) -> File | None: ...
@@ -57,9 +79,6 @@ class Store(ABC):
     @abstractmethod
     def read_into(self, file: File, offset: int, into: memoryview) -> None:
         """Fill all of `into`. Many threads call this at once."""
-
-    def check_unchanged(self, file: File) -> None:  # noqa: B027
-        """Raise if the file is no longer as listed. Remote stores check that on each read."""
 
 
 class Sink(ABC):
@@ -79,13 +98,14 @@ class Sink(ABC):
 
 
 class WritableStore(Store):
-    """A folder to write. With `sync`, `secure` and `settle` wait for the disk."""
+    """A folder to write. With `sync`, `sync_file` and `sync_folders` wait for the disk."""
 
     sync = True
+    writer: str | None = None  # Object storage tags each new object with this.
 
     @abstractmethod
     def create(self, name: str, size: int, streams: int = 1) -> Sink:
-        """Start a file, replacing any of that name. `streams` sinks will be open at once."""
+        """Start a file, replacing one of ours. `streams` sinks will be open at once."""
 
     @abstractmethod
     def rename(self, old: str, new: str) -> None: ...
@@ -98,9 +118,17 @@ class WritableStore(Store):
     def contents(self, folder: str = "") -> set[str]:
         """The names of everything but folders, in and below `folder`. Links are not followed."""
 
+    @abstractmethod
+    def claim(self, folder: str) -> AbstractContextManager[None]:
+        """Keep other runs out of a work folder, which exists only while it holds files."""
+
     def occupied(self, name: str) -> bool:
         """Whether anything at all has this name."""
         return self.file(name) is not None
+
+    def writer_of(self, name: str) -> str | None:
+        """The `writer` that an object was tagged with, if any."""
+        return None
 
     def write(self, name: str, data: bytes) -> None:
         self._fill(name, len(data), [(0, data)])
@@ -119,19 +147,20 @@ class WritableStore(Store):
             sink.abandon()
             raise
 
-    def secure(self, name: str) -> None:
+    def sync_file(self, name: str) -> None:
         """Make a file durable, whoever wrote it."""
 
-    def settle(self) -> None:
+    def sync_folders(self) -> None:
         """Make the renames and deletions so far durable."""
 
     def require_space(self, size: int) -> None:
         """Raise unless so many more bytes fit."""
 
-    @contextmanager
-    def claim(self, folder: str) -> Iterator[None]:
-        """Keep other runs out of a work folder, which exists only while it holds files."""
-        yield
+    def busy(self) -> InputError:
+        return InputError(f"another fp8conv is writing to {self.describe()}; wait for it to end")
+
+    def taken_over(self) -> MachineError:
+        return MachineError(f"another run has taken over {self.describe()}; let it finish")
 
 
 def require_inside(name: str, where: str) -> str:

@@ -9,10 +9,11 @@ from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import cache
 from typing import Any, TypeVar
-from urllib.parse import unquote, urlsplit
 
 from fp8conv.errors import InputError, MachineError, missing_extra, redact
-from fp8conv.storage.base import Bytes, File, Sink, WritableStore
+from fp8conv.storage.base import LOCK, WORK_SUFFIX, Bytes, File, Listing, Sink, WritableStore
+from fp8conv.storage.cloud_errors import AccessDenied, explain
+from fp8conv.storage.lease import Lease, SmallObject
 
 try:
     import obstore
@@ -25,6 +26,7 @@ PART_BYTES = 8 << 20
 PARTS_IN_FLIGHT = 32  # Over all open files.
 LARGEST_COPY = 5 << 30  # What S3 copies in one request.
 RETRIES = 10
+_WRITER_TAG = "fp8convwriter"  # Azure allows no hyphen in it, and some proxies no underscore.
 T = TypeVar("T")
 
 
@@ -32,29 +34,43 @@ T = TypeVar("T")
 def _client(url: str, environment: tuple[tuple[str, str], ...]) -> Any:
     """Credentials and endpoints come from the environment, which is therefore part of the key."""
     endpoints = [url, *(value for key, value in environment if "ENDPOINT" in key)]
-    options: Any = {
-        "allow_http": any(endpoint.startswith("http://") for endpoint in endpoints),
-        "timeout": timedelta(minutes=2),
+    options: dict[str, Any] = {
+        "client_options": {
+            "allow_http": any(endpoint.startswith("http://") for endpoint in endpoints),
+            "timeout": timedelta(minutes=2),
+        },
+        "retry_config": {"max_retries": RETRIES, "retry_timeout": timedelta(minutes=5)},
     }
-    retry: Any = {"max_retries": RETRIES, "retry_timeout": timedelta(minutes=5)}
-    open_store: Any = HTTPStore.from_url if url.startswith("http") else from_url
-    return open_store(url, client_options=options, retry_config=retry)
+    if url.startswith("http"):
+        return HTTPStore.from_url(url, **options)
+    if url.startswith("s3"):
+        options["disable_bulk_delete"] = True  # Some providers lack it, and we delete one by one.
+    return from_url(url, **options)
 
 
 class CloudStore(WritableStore):
-    """A prefix in a bucket or, for http(s), a folder whose files cannot be listed."""
+    """The objects under `prefix` in the bucket at `url` or, for http(s), the files under `url`.
+
+    The prefix is not part of the URL, so that a key may hold any character.
+    """
 
     remote = True
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, prefix: str = "") -> None:
         self.url, self.listable = url, not url.startswith("http")
+        self._prefix = f"{prefix}/" if prefix else ""
         self._connection: Any = None
+        self._lease: Lease | None = None
+        self._may_list: bool | None = None
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return CloudStore, (self.url,)
+    def __getstate__(self) -> dict[str, object]:
+        return self.__dict__ | {"_connection": None}
 
     def describe(self, name: str = "") -> str:
-        return redact(self.url).rstrip("/") + (f"/{name}" if name else "")
+        return f"{redact(self.url).rstrip('/')}/{self._prefix}{name}".rstrip("/")
+
+    def _key(self, name: str) -> str:
+        return self._prefix + name
 
     @contextmanager
     def _using(self, action: str, name: str) -> Iterator[Any]:
@@ -65,18 +81,7 @@ class CloudStore(WritableStore):
                 self._connection = _client(self.url, settings)
             yield self._connection
         except (exceptions.BaseError, OSError, ValueError) as error:
-            # The rest of obstore's text is a debug dump, and a response body can quote credentials.
-            text = str(error).split("\n\nDebug source")[0]
-            code = re.search(r"<Code>(\w+)</Code>", text)
-            cause = redact(text.split("<?xml")[0].split("<Error")[0]).strip(": \n")
-            what = f"cannot {action} {self.describe(name)}: {code[1] if code else cause}"
-            if re.search(r"\b40[0134] [A-Z]", text) or isinstance(error, ValueError):
-                remedy = "check the address, and the credential, region and endpoint variables"
-                raise InputError(f"{what}; {remedy}") from None
-            raise MachineError(f"{what}; check the network and run the command again") from None
-
-    def _listed(self, name: str, meta: Any) -> File:
-        return File(self, name, meta["size"], meta["e_tag"] or "")
+            raise explain(error, action, self.describe(name), self.url) from None
 
     def _persist(self, action: str, name: str, call: Callable[[Any], T], tried: int = 0) -> T:
         """For calls that are safe to repeat. obstore retries all but an answer that breaks off."""
@@ -89,43 +94,133 @@ class CloudStore(WritableStore):
         time.sleep(0.1 * 1.5**tried)
         return self._persist(action, name, call, tried + 1)
 
-    def _list(self, folder: str) -> list[File]:
-        listed = self._persist("list", folder, lambda c: obstore.list(c, folder or None).collect())
-        return [self._listed(meta["path"], meta) for meta in listed]
+    def _listed(self, name: str, meta: Any) -> File:
+        etag = meta["e_tag"]
+        if etag and not etag.startswith("W/"):
+            return File(self, name, meta["size"], etag, immutable=True)
+        return File(self, name, meta["size"], f"{etag} {meta['size']} {meta['last_modified']}")
 
-    def files(self) -> dict[str, File]:
-        found = {file.name: file for file in self._list("")}
-        folders = {name[: slash.start()] for name in found for slash in re.finditer("/", name)}
+    def list_files(self, folder: str = "") -> Listing:
+        def list_all(client: Any) -> list[Any]:
+            return list(obstore.list(client, self._key(folder).rstrip("/") or None).collect())
+
+        listed = self._persist("list", folder, list_all)
+        metas = {meta["path"][len(self._prefix) :]: meta for meta in listed}
         # Consoles mark folders with empty objects.
-        return {name: file for name, file in found.items() if name and name not in folders}
+        folders = {name[: slash.start()] for name in metas for slash in re.finditer("/", name)}
+        names = metas.keys() - folders - {"", folder}
+        return Listing({name: self._listed(name, metas[name]) for name in sorted(names)})
 
     def contents(self, folder: str = "") -> set[str]:
-        return (
-            {file.name for file in self._list(folder)} - {folder} if folder else set(self.files())
-        )
+        return set(self.list_files(folder).files)
+
+    def _look_up(self, name: str, call: Callable[[Any], T]) -> T | None:
+        """What `call` says of an object, or None if there is no such object."""
+
+        def attempt(client: Any) -> T | None:
+            with suppress(FileNotFoundError):
+                return call(client)
+            return None
+
+        try:
+            return self._persist("read", name, attempt)
+        except AccessDenied:
+            # To those who may not list a bucket, S3 denies access to what is not there.
+            if self.listable and not self._is_listing_allowed(name):
+                return None
+            raise
+
+    def _is_listing_allowed(self, name: str) -> bool:
+        if self._may_list is None:
+            try:
+                self.list_files(name)
+                self._may_list = True
+            except AccessDenied:
+                self._may_list = False
+        return self._may_list
 
     def file(self, name: str) -> File | None:
-        with self._using("read", name) as client, suppress(FileNotFoundError):
-            if not self.listable:  # A signed URL allows GET alone.
-                return self._listed(name, obstore.get(client, name, options={"range": (0, 1)}).meta)
-            return self._listed(name, obstore.head(client, name))
-        return None
+        def describe(client: Any) -> File:
+            if self.listable:
+                return self._listed(name, obstore.head(client, self._key(name)))
+            # A signed URL allows GET alone.
+            return self._listed(name, obstore.get(client, name, options={"range": (0, 1)}).meta)
+
+        return self._look_up(name, describe)
+
+    def writer_of(self, name: str) -> str | None:
+        def tag(client: Any) -> str:
+            found = obstore.get(client, self._key(name), options={"head": True})
+            return found.attributes.get(_WRITER_TAG, "")
+
+        return self._look_up(name, tag)
 
     def read_into(self, file: File, offset: int, into: memoryview) -> None:
         options: Any = {"range": (offset, offset + len(into))}
-        if file.version and not file.version.startswith("W/"):
+        if file.immutable:
             options["if_match"] = file.version
         with self._using("read", file.name) as client:
             try:
-                into[:] = memoryview(obstore.get(client, file.name, options=options).buffer())
+                answer = obstore.get(client, self._key(file.name), options=options)
+                into[:] = memoryview(answer.buffer())
             except (exceptions.PreconditionError, FileNotFoundError):
                 raise file.changed() from None
+
+    def get(self, name: str) -> SmallObject | None:
+        def fetch(client: Any) -> SmallObject:
+            answer = obstore.get(client, self._key(name))
+            version = answer.meta["e_tag"] or "", answer.meta["version"] or ""
+            return SmallObject(bytes(answer.buffer()), "\n".join(version))
+
+        return self._look_up(name, fetch)
+
+    def put_if(self, name: str, data: bytes, version: str | None) -> None:
+        mode: Any = "create"
+        if version is not None:  # S3 and Azure compare the ETag, and GCS the generation.
+            etag, generation = version.split("\n")
+            mode = {"e_tag": etag} | ({"version": generation} if generation else {})
+        lost = exceptions.AlreadyExistsError, exceptions.PreconditionError, FileNotFoundError
+        try:
+            with self._using("write", name) as client, suppress(*lost):
+                obstore.put(client, self._key(name), data, mode=mode)
+        except MachineError as error:
+            if "NotImplemented" not in str(error):
+                raise
+            # Some providers have no conditional put. Two runs must then start within one round
+            # trip of each other for both to get the lease, and one of them soon loses it.
+            found = self.get(name)
+            if (found and found.version) == version:
+                with self._using("write", name) as client:
+                    obstore.put(client, self._key(name), data)
+
+    @contextmanager
+    def claim(self, folder: str) -> Iterator[None]:
+        self._lease = Lease(f"{folder}/{LOCK}")
+        try:
+            with self._lease.held(self):
+                yield
+        finally:
+            self._lease = None
+
+    def _require_lease(self) -> None:
+        if self._lease:
+            self._lease.require_held(self)
+
+    def _require_ours_to_replace(self, name: str) -> None:
+        """An upload replaces whatever has its name, which someone may have put there meanwhile."""
+        if WORK_SUFFIX not in name and self.writer_of(name) not in (None, self.writer):
+            raise InputError(
+                f"{self.describe(name)} appeared during the run, and fp8conv did not write it; "
+                "move it away, then run the command again"
+            )
+        self._require_lease()
 
     def create(self, name: str, size: int, streams: int = 1) -> Sink:
         with self._using("write", name) as client:
             writer = obstore.open_writer(
                 client,
-                name,
+                self._key(name),
+                attributes={_WRITER_TAG: self.writer} if self.writer else None,
                 buffer_size=max(PART_BYTES, size // 9000),  # An upload has at most 10,000 parts.
                 max_concurrency=min(12, max(2, PARTS_IN_FLIGHT // streams)),
             )
@@ -136,22 +231,18 @@ class CloudStore(WritableStore):
         if file and file.size > LARGEST_COPY:
             self.copy_from(file, new)
         else:
-            self._persist("write", new, lambda client: obstore.copy(client, old, new))
+            self._require_lease()
+            keys = self._key(old), self._key(new)
+            self._persist("write", new, lambda client: obstore.copy(client, *keys))
         self.delete(old)
 
     def delete(self, name: str) -> None:
         def delete(client: Any) -> None:
             with suppress(FileNotFoundError):
-                obstore.delete(client, name)
+                obstore.delete(client, self._key(name))
 
+        self._require_lease()
         self._persist("remove", name, delete)
-
-
-def split_url(url: str) -> tuple[str, str]:
-    """The URL of a file's folder, with any query kept, and the file's name."""
-    parts = urlsplit(url)
-    folder, _, name = parts.path.rpartition("/")
-    return parts._replace(path=folder).geturl(), unquote(name) if url.startswith("http") else name
 
 
 class _Upload(Sink):
@@ -177,6 +268,7 @@ class _Upload(Sink):
 
     def finish(self) -> None:
         assert not self._early
+        self._store._require_ours_to_replace(self._name)
         with self._store._using("write", self._name):
             self._writer.close()
 

@@ -1,22 +1,34 @@
 """A model on the Hugging Face Hub, at one commit: from the local cache if there, else streamed."""
 
 import os
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from urllib.parse import urlsplit
+from urllib.parse import urljoin, urlsplit
 
 import huggingface_hub as hub
 from huggingface_hub import errors
-from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_backoff, logging
+from huggingface_hub.utils import (
+    build_hf_headers,
+    hf_raise_for_status,
+    http_backoff,
+    http_stream_backoff,
+    logging,
+)
 
 from fp8conv.errors import Fp8convError, InputError, MachineError, redact
-from fp8conv.storage.base import File, Store
+from fp8conv.storage.base import File, Listing, Store
 from fp8conv.storage.local import LocalStore
 
 # Its warnings about retries quote signed URLs.
 logging.get_logger(http_backoff.__module__).addFilter(
     lambda record: not record.__dict__.update(msg=redact(record.getMessage()), args=())
 )
+
+
+MAX_REDIRECTS = 5
+MAX_RESOLVES = 3  # For one read, as signed URLs expire.
+_resolving = threading.Lock()
 
 
 class HubStore(Store):
@@ -34,12 +46,15 @@ class HubStore(Store):
                     raise InputError(f"{model} is no folder or cached model; unset HF_HUB_OFFLINE")
                 folder = os.path.dirname(config)
                 self.revision = os.path.basename(folder)
-                sizes = {name: file.size for name, file in LocalStore(folder).files().items()}
+                cached = LocalStore(folder).list_files().files
+                sizes = {name: file.size for name, file in cached.items()}
             else:
                 self.revision = hub.model_info(model, revision=revision).sha
                 tree = hub.list_repo_tree(model, revision=self.revision, recursive=True)
                 sizes = {entry.path: entry.size for entry in tree if hasattr(entry, "size")}
-        self._listing = {name: File(self, name, sizes[name], "") for name in sorted(sizes)}
+        self._listing = {
+            name: File(self, name, sizes[name], "", immutable=True) for name in sorted(sizes)
+        }
 
     def __getstate__(self) -> dict[str, object]:
         """Without signed URLs, or what is true of this machine alone."""
@@ -75,8 +90,9 @@ class HubStore(Store):
                 "set HF_HUB_OFFLINE=1 to use a cached copy"
             ) from None
 
-    def files(self) -> dict[str, File]:
-        return self._listing
+    def list_files(self, folder: str = "") -> Listing:
+        prefix = f"{folder}/" if folder else ""
+        return Listing({name: f for name, f in self._listing.items() if name.startswith(prefix)})
 
     def file(self, name: str) -> File | None:
         return self._listing.get(name)
@@ -98,21 +114,50 @@ class HubStore(Store):
     def read_into(self, file: File, offset: int, into: memoryview) -> None:
         if local := self._in_cache(file):
             return local.store.read_into(local, offset, into)
-        url = hub.hf_hub_url(self.model, file.name, revision=self.revision)
         wanted = {
             "Range": f"bytes={offset}-{offset + len(into) - 1}",
             "Accept-Encoding": "identity",
         }
         with self._asking():
-            # Reusing the signed URL that the Hub redirects to spares its rate limit.
-            for location in (self._locations.get(file.name, url), url):
-                ours = urlsplit(location).netloc == urlsplit(url).netloc
-                headers = wanted | (build_hf_headers() if ours else {})
+            expired = None
+            for _ in range(MAX_RESOLVES):
+                location = self._location(file, expired)
+                headers = wanted | (build_hf_headers() if _is_hub(location) else {})
                 response = http_backoff("GET", location, headers=headers, timeout=60)
-                if response.status_code < 400 or location == url:
+                if response.status_code < 400:
                     break
+                expired = location
             hf_raise_for_status(response)
-            self._locations[file.name] = str(response.url)
             if len(response.content) != len(into):
                 raise MachineError(f"the Hub sent the wrong part of {file}; download it instead")
             into[:] = response.content
+
+    def _location(self, file: File, expired: str | None) -> str:
+        """Where the file's bytes are. The Hub limits how often it may be asked, so ask once."""
+        with _resolving:
+            if self._locations.get(file.name, expired) == expired:
+                url = hub.hf_hub_url(self.model, file.name, revision=self.revision)
+                self._locations[file.name] = _follow_to_cdn(url)
+            return self._locations[file.name]
+
+
+def _is_hub(url: str) -> bool:
+    return urlsplit(url).netloc == urlsplit(hub.constants.ENDPOINT).netloc
+
+
+def _follow_to_cdn(url: str) -> str:
+    """The signed URL that the Hub redirects to, or the Hub's own if it serves the file itself.
+
+    The request has no range, because the CDN would bind the signature to that range.
+    """
+    for _ in range(MAX_REDIRECTS):
+        with http_stream_backoff(
+            "GET", url, headers=build_hf_headers(), follow_redirects=False, timeout=60
+        ) as response:
+            if not response.has_redirect_location:
+                hf_raise_for_status(response)
+                break
+            url = urljoin(url, response.headers["Location"])
+        if not _is_hub(url):
+            break
+    return url

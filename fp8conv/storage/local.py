@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from fp8conv.errors import Fp8convError, InputError, MachineError
-from fp8conv.storage.base import WORK_SUFFIX, Bytes, File, Sink, WritableStore
+from fp8conv.storage.base import LOCK, WORK_SUFFIX, Bytes, File, Listing, Sink, WritableStore
 
 _USERS_FAULT = {
     errno.EACCES,
@@ -30,6 +30,8 @@ _libc = ctypes.CDLL(None)
 _start_writeback = getattr(_libc, "sync_file_range", lambda *_: 0)
 _reserve = getattr(_libc, "fallocate", lambda *_: 0)
 _SYNC_FILE_RANGE_WRITE = 2
+
+BROKEN_LINK = "a broken link"
 
 
 def _failure(action: str, path: object, error: OSError) -> Fp8convError:
@@ -86,38 +88,53 @@ class LocalStore(WritableStore):
     def describe(self, name: str = "") -> str:
         return os.path.normpath(os.path.join(self._shown, name))
 
-    def _walk(self, folder: str, follow_links: bool) -> Iterator[str]:
-        def visit(prefix: str, above: tuple[str, ...]) -> Iterator[str]:
-            real = os.path.realpath(f"{self.root}/{prefix}")
-            if real in above:
-                return
-            with _reporting("list", self.describe(prefix)), suppress(FileNotFoundError):
-                for entry in sorted(os.scandir(real), key=lambda entry: entry.name):
-                    if not entry.is_dir(follow_symlinks=follow_links):
-                        yield prefix + entry.name
-                    elif entry.name != "lost+found" and not (follow_links and entry.name == ".git"):
-                        yield from visit(f"{prefix}{entry.name}/", (*above, real))
+    def _entries(self, folder: str) -> list[os.DirEntry[str]]:
+        with _reporting("list", self.describe(folder)), suppress(FileNotFoundError):
+            entries = [e for e in os.scandir(f"{self.root}/{folder}") if e.name != "lost+found"]
+            return sorted(entries, key=lambda entry: entry.name)
+        return []
 
-        return visit(f"{folder}/" if folder else "", ())
+    def list_files(self, folder: str = "") -> Listing:
+        """Links to files are followed, as the Hub's cache consists of them. Hidden folders and
+        links to folders are skipped: they can lead to anything, and can be listed by name."""
+        listing, prefix = Listing({}), f"{folder}/" if folder else ""
+        for entry in self._entries(folder):
+            name = prefix + entry.name
+            try:
+                if not os.path.isdir(entry):
+                    self._add_file(listing, name)
+                elif entry.is_symlink():
+                    listing.skipped[f"{name}/"] = "a link to a folder"
+                elif entry.name.startswith("."):
+                    listing.skipped[f"{name}/"] = "hidden"
+                else:
+                    below = self.list_files(name)
+                    listing.files |= below.files
+                    listing.skipped |= below.skipped
+            except InputError:
+                listing.skipped[f"{name}/" if os.path.isdir(entry) else name] = "not readable"
+        return listing
 
-    def files(self) -> dict[str, File]:
-        found = {}
-        for name in self._walk("", follow_links=True):
-            if file := self.file(name):
-                found[name] = file
-            elif not os.path.exists(f"{self.root}/{name}") and not name.startswith("."):
-                raise InputError(f"{self.describe(name)} is a broken link; download it again")
-        return found
+    def _add_file(self, listing: Listing, name: str) -> None:
+        if file := self.file(name):
+            listing.files[name] = file
+        elif os.path.exists(f"{self.root}/{name}"):
+            listing.skipped[name] = "not a regular file"
+        else:
+            listing.skipped[name] = BROKEN_LINK
 
     def contents(self, folder: str = "") -> set[str]:
-        return set(self._walk(folder, follow_links=False))
+        names = set()
+        for entry in self._entries(folder):
+            name = f"{folder}/{entry.name}" if folder else entry.name
+            names |= self.contents(name) if entry.is_dir(follow_symlinks=False) else {name}
+        return names
 
     def occupied(self, name: str) -> bool:
         return os.path.lexists(f"{self.root}/{name}")
 
     def top_names(self) -> list[str]:
-        with _reporting("list", self.describe()):
-            return sorted(os.listdir(self.root))
+        return [entry.name for entry in self._entries("")]
 
     def file(self, name: str) -> File | None:
         with _reporting("read", self.describe(name)), suppress(FileNotFoundError):
@@ -140,11 +157,6 @@ class LocalStore(WritableStore):
             raise file.changed() from None
         except OSError as error:
             raise _failure("read", file, error) from error
-
-    def check_unchanged(self, file: File) -> None:
-        now = self.file(file.name)
-        if now is None or now.version != file.version:
-            raise file.changed()
 
     def _touch(self, name: str) -> Path:
         """The path of a file that is about to come or go, with its folders made."""
@@ -183,12 +195,12 @@ class LocalStore(WritableStore):
             Path(self.root, name).unlink(missing_ok=True)
         self._prune(name)
 
-    def secure(self, name: str) -> None:
+    def sync_file(self, name: str) -> None:
         if self.sync:
             with _reporting("write", self.describe(name)):
                 _sync(Path(self.root, name))
 
-    def settle(self) -> None:
+    def sync_folders(self) -> None:
         while self.sync and self._unsettled:
             folder = self._unsettled.pop()
             with _reporting("sync", folder), suppress(FileNotFoundError, PermissionError):
@@ -210,30 +222,39 @@ class LocalStore(WritableStore):
 
     @contextmanager
     def claim(self, folder: str) -> Iterator[None]:
-        # The kernel drops the lock with the process, so a killed run leaves none.
         path = Path(self.root, folder)
-        busy = InputError(f"another fp8conv is writing to {self.describe()}; wait for it to end")
         with _reporting("write to", self.describe()):
             made = [path, *(parent for parent in path.parents if not parent.exists())]
-            self._touch(f"{folder}/any")
-            fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-        try:
+            if path.is_symlink():
+                raise InputError(f"{self.describe(folder)} is a link; remove it")
+            # A file that is open for writing can be locked over NFS too, and a folder cannot.
+            lock = self._touch(f"{folder}/{LOCK}")
             try:
-                fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                if not os.path.samestat(os.fstat(fd), os.stat(path)):
-                    raise busy
-            except (BlockingIOError, FileNotFoundError):
-                raise busy from None
-            except OSError:
-                pass  # A file system without locks.
+                fd = os.open(lock, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
+            except FileNotFoundError:  # A run that was ending has just removed the folder.
+                raise self.busy() from None
+        try:
+            self._lock(fd, lock)
             try:
                 yield
             finally:
                 with suppress(OSError):
+                    lock.unlink()
                     for empty in made:
                         empty.rmdir()
         finally:
             os.close(fd)
+
+    def _lock(self, fd: int, path: Path) -> None:
+        """The kernel drops the lock with the process, so a killed run leaves none."""
+        try:
+            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if not os.path.samestat(os.fstat(fd), os.stat(path)):
+                raise self.busy()
+        except (BlockingIOError, FileNotFoundError):
+            raise self.busy() from None
+        except OSError:
+            pass  # A file system without locks. The later of two runs then takes over.
 
 
 class _LocalSink(Sink):

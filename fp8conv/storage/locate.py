@@ -5,6 +5,8 @@ import re
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
+from msgspec import Struct
+
 from fp8conv.errors import InputError, redact
 from fp8conv.storage.base import Store, WritableStore
 from fp8conv.storage.local import LocalStore
@@ -18,20 +20,32 @@ _MODEL_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 def _local_path(text: str) -> Path:
     if not text:
         raise InputError("a path is empty; is a variable unset?")
-    return Path(
-        os.path.expanduser(unquote(urlsplit(text).path) if text.startswith("file://") else text)
-    )
+    if text.startswith("file://"):
+        return Path("/", unquote(text.removeprefix("file://").partition("/")[2]))
+    return Path(os.path.expanduser(text))
 
 
 def _open_url(url: str) -> tuple[WritableStore, str | None]:
-    from fp8conv.storage.cloud import CloudStore, split_url
+    from fp8conv.storage.cloud import CloudStore
 
-    folder, name = split_url(url)
-    if name.endswith(SUFFIX):
-        return CloudStore(folder), name
     if url.startswith("http"):
-        raise InputError(f"{redact(url)} is not a {SUFFIX} file; name a Hub model as owner/name")
-    return CloudStore(url.rstrip("/")), None
+        parts = urlsplit(url)
+        folder, _, name = parts.path.rpartition("/")
+        if not name.endswith(SUFFIX):
+            raise InputError(
+                f"{redact(url)} is not a {SUFFIX} file; name a Hub model as owner/name"
+            )
+        return CloudStore(parts._replace(path=folder).geturl()), unquote(name)
+    # A bucket's URL has no query, fragment or escapes: all after the bucket is the key as typed.
+    scheme, _, rest = url.partition("://")
+    bucket, _, key = rest.partition("/")
+    key = key.rstrip("/")
+    if key and {"", ".", ".."} & set(key.split("/")):
+        raise InputError(f"{redact(url)} has an empty, '.' or '..' part; correct it")
+    folder, _, name = key.rpartition("/")
+    if name.endswith(SUFFIX):
+        return CloudStore(f"{scheme}://{bucket}", folder), name
+    return CloudStore(f"{scheme}://{bucket}", key), None
 
 
 def locate_source(source: PathOrUrl, revision: str | None = None) -> tuple[Store, str | None]:
@@ -78,8 +92,32 @@ def locate_destination(destination: PathOrUrl, sync: bool) -> tuple[WritableStor
     return LocalStore(path, sync), None
 
 
-def canonical(store: Store, name: str | None) -> str:
-    """A path with every link resolved, or a URL, ending in a slash, to compare with others."""
-    if isinstance(store, LocalStore):
-        return os.path.realpath(os.path.join(store.root, name or "")).rstrip("/") + "/"
-    return re.sub(r"^s3a:", "s3:", store.describe(name or "")) + "/"
+def local_path(location: PathOrUrl) -> Path | None:
+    """The path that the user means, or None for a URL that is not file://."""
+    text = os.fspath(location)
+    return None if _URL.match(text) else _local_path(text)
+
+
+class Place(Struct, frozen=True):
+    """A file of a store or, with an empty name, the store's folder. It need not exist."""
+
+    store: Store
+    name: str = ""
+
+    def lies_in(self, other: "Place") -> bool:
+        """Whether it is `other` or lies below it, however either is spelled, linked or mounted."""
+        if isinstance(self.store, LocalStore) and isinstance(other.store, LocalStore):
+            return is_within(Path(self.store.root, self.name), Path(other.store.root, other.name))
+        return self._url().startswith(other._url())
+
+    def _url(self) -> str:
+        return re.sub(r"^s3a:", "s3:", self.store.describe(self.name)) + "/"
+
+
+def is_within(inner: Path, outer: Path) -> bool:
+    """Whether `inner` is `outer` or lies below it. What exists is compared by identity."""
+    inner, outer = Path(os.path.realpath(inner)), Path(os.path.realpath(outer))
+    if not os.path.exists(outer):
+        return inner.is_relative_to(outer)
+    existing = (path for path in (inner, *inner.parents) if os.path.exists(path))
+    return any(os.path.samefile(path, outer) for path in existing)

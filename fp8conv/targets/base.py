@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 from msgspec import Struct
 
 from fp8conv.checkpoint.header import Output, Shape
+from fp8conv.checkpoint.source import Checkpoint
 from fp8conv.checkpoint.weights import sibling
 from fp8conv.errors import InputError
 from fp8conv.recipe import Activations
@@ -22,10 +23,11 @@ class Layers(Struct):
     quantized: dict[Scheme, list[str]]
     kept: list[str]  # Every unquantized module that a loader might take for a linear layer.
     renamed: list[str]  # Those of `kept` that loaders may know by another prefix.
-    aliases: list[str]  # Tails of the names that transformers gives to others of them.
+    kept_stacks: list[str]  # Tails of the names of experts that stay stacked.
+    in_transformers: Callable[[str], list[str]]  # The other names that it gives to a module.
     activations: Activations
     has_experts: bool
-    encoder_decoder: bool
+    decode_on_load: bool  # Its usual callers never make the call at which transformers decodes.
 
 
 class Target(ABC):
@@ -39,6 +41,9 @@ class Target(ABC):
     @abstractmethod
     def refusal(self, scheme: Scheme, activations: Activations, experts: bool) -> str | None:
         """What this target would take instead, if it cannot express the scheme (for `experts`)."""
+
+    def require_loadable(self, source: Checkpoint) -> None:  # noqa: B027
+        """Raise if its loaders would not take this model, or would misread it."""
 
     def misfit(self, module: str, scheme: Scheme, rows: int, cols: int) -> str | None:
         """Why its loaders cannot take a weight of this shape, if they cannot."""
@@ -118,6 +123,8 @@ class Dialect(Struct):
     scale_leaves: tuple[str, ...] = ("weight_scale",)
     markers: frozenset[str] = frozenset()  # Tensors that describe the checkpoint, not the model.
     scales_alone: bool = False
+    kv_scales: bool = False  # The config says that each attention layer has them.
+    skips_head: bool = False  # Loaders leave the head alone, whatever `declared` says.
 
 
 def unreadable(what: object) -> NoReturn:

@@ -1,6 +1,7 @@
 """ComfyUI's single files, in which each quantized layer carries a marker."""
 
 import json
+import re
 
 import msgspec
 from msgspec import Struct
@@ -8,6 +9,7 @@ from msgspec import Struct
 from fp8conv.checkpoint.header import Output, Shape, Tensor
 from fp8conv.checkpoint.source import Checkpoint, in_parallel
 from fp8conv.checkpoint.weights import sibling
+from fp8conv.errors import InputError
 from fp8conv.recipe import Activations, Static
 from fp8conv.scheme import Scheme
 from fp8conv.targets.base import MX, Declared, Dialect, Target, is_mx, is_plain, unreadable
@@ -19,6 +21,16 @@ _SCHEMES = {
     "float8_e5m2": Scheme(dtype="e5m2", group="tensor"),
     "mxfp8": Scheme(group=MX, scale="e8m0", scale_layout="128x4"),
     "int8_tensorwise": Scheme(dtype="int8", group="tensor"),
+}
+
+# The tensors by which ComfyUI recognizes the denoisers whose names it translates from diffusers'.
+_REMAPPED = {
+    "AuraFlow": [r"\bjoint_transformer_blocks\.0\.attn\."],
+    "PixArt": [r"\badaln_single\.emb\.timestep_embedder\.", r"\bpos_embed\.proj\."],
+    "Z-Image": [r"\bnoise_refiner\.0\.attention\.(norm_k|to_q)\."],
+    "Flux": [r"\bx_embedder\.weight", r"\btransformer_blocks\.0\.attn\.to_q\."],
+    "SD3": [r"\bpos_embed\.proj\.weight", r"\btransformer_blocks\.0\.attn\.add_q_proj\."],
+    "UNet": [r"\bconv_in\.weight", r"\bdown_blocks\.\d+\.attentions\.\d+\.transformer_blocks\."],
 }
 
 
@@ -48,6 +60,15 @@ class ComfyUi(Target):
             return "static activations only with per-tensor FP8"
         return None
 
+    def require_loadable(self, source: Checkpoint) -> None:
+        for family, signs in _REMAPPED.items():
+            if all(any(map(re.compile(sign).search, source.tensors)) for sign in signs):
+                raise InputError(
+                    f"{source} has diffusers' names for a {family} model, which ComfyUI renames "
+                    "while loading, losing the scales; convert the file with the original names "
+                    "for ComfyUI, or use -r diffusers-fp8 or -r diffusers-mxfp8 for diffusers"
+                )
+
     def misfit(self, module: str, scheme: Scheme, rows: int, cols: int) -> str | None:
         # ComfyUI would pad them, and the file would then no longer hold the weight's shape.
         if is_mx(scheme) and (rows % 32 or cols % 32):
@@ -66,9 +87,16 @@ class ComfyUi(Target):
         return (*super().outputs(name, shape, scheme, activations), marker)
 
 
+class _Options(Struct):
+    convrot: bool = False
+
+
 class _Marker(Struct):
+    """An option may stand beside the format or under `params`."""
+
     format: str
     convrot: bool = False
+    params: _Options | None = None
 
 
 class _Metadata(Struct):
@@ -103,8 +131,10 @@ def read(checkpoint: Checkpoint) -> Dialect | None:
 
     layers = {}
     for module, marker in markers.items():
-        if marker.convrot or marker.format not in _SCHEMES:
-            unreadable(f"ComfyUI's {'rotated ' * marker.convrot}{marker.format}")
+        if marker.convrot or (marker.params and marker.params.convrot):
+            unreadable(f"ComfyUI's rotated {marker.format}")
+        if marker.format not in _SCHEMES:
+            unreadable(f"ComfyUI's {marker.format}")
         scheme, scale = _SCHEMES[marker.format], tensors.get(f"{module}.weight_scale")
         if scheme.dtype == "int8" and scale and len(scale.shape) == 2:  # One name, two schemes.
             scheme = Scheme(dtype="int8", group="row")

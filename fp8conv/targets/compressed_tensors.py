@@ -77,25 +77,28 @@ class CompressedTensors(Target):
         )
 
     def config(self, layers: Layers) -> dict[str, Any]:
-        quantized = [module for modules in layers.quantized.values() for module in modules]
+        def known_as(modules: list[str]) -> list[str]:
+            return [name for m in modules for name in (m, *layers.in_transformers(m))]
+
+        quantized = known_as([m for modules in layers.quantized.values() for m in modules])
         groups = {}
         for i, (scheme, modules) in enumerate(layers.quantized.items()):
             # vLLM's head is no Linear, and must be named.
             targets = ["Linear", *(module for module in modules if module.endswith("lm_head"))]
             if len(layers.quantized) > 1:
-                own = set(modules)
-                targets = by_suffix(modules, [m for m in quantized + layers.kept if m not in own])
+                own = dict.fromkeys(known_as(modules))
+                others = [name for name in quantized + known_as(layers.kept) if name not in own]
+                targets = by_suffix(own, others)
             groups[f"group_{i}"] = {"targets": targets} | self._group(scheme, layers)
         formats = {group["format"] for group in groups.values()}
         return {
             "quant_method": self.name,
             "format": formats.pop() if len(formats) == 1 else "mixed-precision",
             "quantization_status": "compressed",
-            # transformers otherwise decodes at the first forward pass of the whole model, which
-            # `generate` precedes with one of the encoder alone. Engines pass over this key.
-            **({"dequantize": True} if layers.encoder_decoder and len(groups) == 1 else {}),
+            # Engines pass over this key. With it, transformers uses one scheme for all layers.
+            **({"dequantize": True} if layers.decode_on_load and len(groups) == 1 else {}),
             "config_groups": groups,
-            "ignore": layers.kept + twins(layers.renamed, layers.aliases, quantized),
+            "ignore": layers.kept + twins(known_as(layers.renamed), layers.kept_stacks, quantized),
         }
 
     def _group(self, scheme: Scheme, layers: Layers) -> dict[str, Any]:
@@ -135,8 +138,11 @@ class CompressedTensors(Target):
             for scheme, modules in layers.quantized.items()
         ):
             return ["transformers cannot decode experts in this scheme; vLLM and SGLang can."]
-        if layers.encoder_decoder and len(layers.quantized) > 1:
-            return ["In transformers, call this model once before `generate`: that decodes it."]
+        if layers.decode_on_load and len(layers.quantized) > 1:
+            return [
+                "With several schemes, transformers decodes this model only when it is first "
+                "called, so call it once before `generate` or sentence-transformers' `encode`."
+            ]
         return []
 
 
@@ -164,6 +170,7 @@ class _Config(Struct):
     ignore: list[str] | None = None
     sparsity_config: dict[str, Any] | None = None
     transform_config: dict[str, Any] | None = None
+    kv_cache_scheme: _Arguments | None = None
 
 
 def _matcher(entries: list[str]) -> Callable[[str], bool]:
@@ -210,4 +217,5 @@ def read(quantization: dict[str, Any]) -> Dialect:
         matching = (declared for _, matches, declared in by_name if matches(module))
         return next(exact, next(matching, by_class))
 
-    return Dialect(CompressedTensors.name, resolve)
+    kv_scales = config.kv_cache_scheme is not None and not config.kv_cache_scheme.dynamic
+    return Dialect(CompressedTensors.name, resolve, kv_scales=kv_scales)

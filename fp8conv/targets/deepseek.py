@@ -88,4 +88,4 @@ def read(quantization: dict[str, Any]) -> Dialect:
         )
         return None if ignored else declared
 
-    return Dialect(config.quant_method.lower(), resolve, leaves)
+    return Dialect(config.quant_method.lower(), resolve, leaves, skips_head=not lists)

@@ -38,7 +38,7 @@ _SCALE_TYPES: dict[str, Any] = {
 _SCALE_LEAVES = ("weight_scale", "weight_scale_inv", "scale_weight", "scale")
 _INPUT_SCALES = ("input_scale", "activation_scale", "scale_input")
 _EXTRAS = (*_INPUT_SCALES, "weight_shape", "comfy_quant", "input_zero_point", "output_scale")
-_CACHE_SCALES = (".k_scale", ".v_scale", ".q_scale", ".kv_scale", ".k_zero_point", ".v_zero_point")
+_CACHE_SCALES = (".kv_scale", *(f".{x}_{leaf}" for x in "qkv" for leaf in ("scale", "zero_point")))
 _STRAY_SCALES = (".weight_scale", ".weight_scale_inv", ".scale_weight", "_proj_scale_inv")
 _FOREIGN: tuple[str, ...] = (
     ".qweight",
@@ -113,6 +113,12 @@ def _as_stored(scheme: Scheme, code_dtype: str, scale_dtype: str) -> Scheme:
     )
 
 
+def is_cache_scale(tensor: Tensor) -> bool:
+    """Whether it scales the KV cache, by one number or by one for each head."""
+    per_head = len(tensor.shape) == 3 and tensor.shape[1:] == (1, 1)
+    return tensor.name.endswith(_CACHE_SCALES) and (per_head or math.prod(tensor.shape) == 1)
+
+
 def _squeezed(shape: Shape) -> list[int]:
     return [size for size in shape if size != 1]
 
@@ -162,15 +168,10 @@ class _Pairing:
         dialect, dropped = self.dialect, [tensors[name] for name in self.dialect.markers]
         if encoded and dialect.name == PLAIN:
             dialect = replace(dialect, name="scaled FP8, no config")
-        if encoded:
-            for name, tensor in tensors.items():
-                if (
-                    name.endswith(_CACHE_SCALES)
-                    and math.prod(tensor.shape) == 1
-                    and name not in used
-                ):
-                    dropped.append(tensor)
-                    used.add(name)
+        if dialect.name != PLAIN:
+            cache_scales = [t for n, t in tensors.items() if is_cache_scale(t) and n not in used]
+            dropped += cache_scales
+            used.update(tensor.name for tensor in cache_scales)
         weights = [
             encoded.get(name) or Weight(name, tensor.shape, tensor)
             for name, tensor in tensors.items()

@@ -90,7 +90,8 @@ def _make_bucket(port: int, server: subprocess.Popen[bytes]) -> None:
 
 
 class Proxy:
-    """`fault(method, path)` may return "503", "drop" (before the answer) or "cut" (within it)."""
+    """`fault(method, path)` may return "drop" (before the answer), "cut" (within it), or a status
+    line to answer with, such as "503 Slow Down"."""
 
     def __init__(self, upstream: int, delay: float = 0) -> None:
         self.upstream, self.delay = upstream, delay
@@ -134,8 +135,8 @@ class Proxy:
             fault = self.fault(method, path)
             if fault == "drop":
                 return
-            if fault == "503":
-                client.sendall(b"HTTP/1.1 503 Slow Down\r\nContent-Length: 0\r\n\r\n")
+            if fault and fault[0].isdigit():
+                client.sendall(f"HTTP/1.1 {fault}\r\nContent-Length: 0\r\n\r\n".encode())
                 continue
             if fault == "cut":
                 cut.set()

@@ -6,10 +6,10 @@ from zlib_ng.zlib_ng import crc32
 
 from fp8conv.checkpoint.header import as_bytes
 from fp8conv.checkpoint.manifest import FileRecord
-from fp8conv.commands.machines import run_unwritten
+from fp8conv.engine.machines import run_unwritten
 from fp8conv.engine.pipeline import Engine, Progress
-from fp8conv.planning.plan import Job, copy_job
-from fp8conv.storage.base import WritableStore
+from fp8conv.planning.plan import Job, checksum_job
+from fp8conv.storage.base import File, WritableStore
 
 
 def source_checksum(read: dict[str, int]) -> int:
@@ -22,22 +22,20 @@ def source_checksum(read: dict[str, int]) -> int:
 def changed_source(
     engine: Engine, expected: list[tuple[Job, int | None]], progress: Progress | None
 ) -> str | None:
-    """The first job whose source no longer has the expected checksum. A remote source needs no
-    reading: its ETags or its commit are in the fingerprint."""
-    local = [(job, crc) for job, crc in expected if not job.inputs[0].file.store.remote]
-    results = run_unwritten(engine, [job.reading_only() for job, _ in local], progress)
-    pairs = zip(local, results, strict=True)
+    """The first job whose source no longer has the expected checksum. An immutable file needs no
+    reading: its ETag or its commit is in the fingerprint."""
+    unsure = [(job, crc) for job, crc in expected if not all(t.file.immutable for t in job.inputs)]
+    results = run_unwritten(engine, [job.reading_only() for job, _ in unsure], progress)
+    pairs = zip(unsure, results, strict=True)
     return next((job.name for (job, crc), now in pairs if source_checksum(now.read) != crc), None)
 
 
 def intact_files(
     engine: Engine, store: WritableStore, records: dict[str, FileRecord], progress: Progress | None
-) -> set[str]:
-    """The files that are as recorded. They are synced too, as their run may not have been."""
+) -> dict[str, File]:
+    """The files that are as recorded."""
     found = (store.file(name) for name in records)
     files = [file for file in found if file and file.size == records[file.name].size]
-    results = run_unwritten(engine, [copy_job(as_bytes(f), write=False) for f in files], progress)
-    for file in files:
-        store.secure(file.name)
+    results = run_unwritten(engine, [checksum_job(as_bytes(f)) for f in files], progress)
     pairs = zip(files, results, strict=True)
-    return {file.name for file, now in pairs if now.read[file.name] == records[file.name].crc32}
+    return {f.name: f for f, now in pairs if now.read[f.name] == records[f.name].crc32}

@@ -39,5 +39,6 @@ def run_unwritten(engine: Engine, jobs: list[Job], progress: Progress | None) ->
     """The results, in order, of jobs whose outputs are only checksummed."""
     shards = unwritten(jobs)
     engine.prepare(shards, None)
-    results: dict[int, ShardResult] = {id(s): r for s, r in engine.run(shards, None, progress)}
+    results: dict[int, ShardResult] = {}
+    engine.run(shards, None, lambda shard, result: results.update({id(shard): result}), progress)
     return [result for shard in shards for result in results[id(shard)].jobs]

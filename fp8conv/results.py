@@ -14,11 +14,16 @@ class Worst(Struct):
     sqnr: float
 
 
+class Finding(Struct):
+    name: str  # Of a tensor or a file.
+    problem: str
+
+
 class Summary(Struct, kw_only=True):
     """The outcome of quantize or dequantize. `kept_share` is of the source's tensor bytes."""
 
     operation: str
-    status: str  # "written", "up to date" or "planned".
+    status: str  # "written", "up to date" or "planned"; in a `CheckError`, "failed".
     source: str
     destination: str
     manifest: str
@@ -35,7 +40,10 @@ class Summary(Struct, kw_only=True):
     schemes: dict[str, Scheme]
     tensor_parallel: list[int] | None
     left_out: dict[str, str]
+    set_aside: dict[str, str]  # Where --overwrite moved each file that it could not delete.
     notes: list[str]
+    load_with: str | None  # The Python call that loads the output, if it needs arguments.
+    problems: list[Finding]
     tensors: dict[str, Entry]
 
 
@@ -59,11 +67,6 @@ class Logits(Struct):
     source_perplexity: float
 
 
-class Finding(Struct):
-    name: str  # Of a tensor or a file.
-    problem: str
-
-
 class Verdict(Struct, kw_only=True):
     """The outcome of verify. `skipped` says, for each check that was not made, why."""
 
@@ -75,6 +78,7 @@ class Verdict(Struct, kw_only=True):
     problems: list[Finding]
     checked: list[str]
     skipped: dict[str, str]
+    notes: list[str]
     worst: Worst | None
     logits: Logits | None
     tensors: dict[str, Described]

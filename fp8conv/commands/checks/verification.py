@@ -1,0 +1,267 @@
+"""One verification under way: what it has checked, skipped, noted and found wrong."""
+
+from zlib_ng.zlib_ng import crc32_combine
+
+from fp8conv.checkpoint.header import as_bytes
+from fp8conv.checkpoint.manifest import Error, Manifest, manifest_name
+from fp8conv.checkpoint.source import Checkpoint, Problem
+from fp8conv.commands.checks import inventory
+from fp8conv.commands.checks.methods import Method, declared_method
+from fp8conv.commands.checks.quantization_config import check_quantization_config
+from fp8conv.commands.checks.scales import check_scales, other_scales
+from fp8conv.commands.checks.structure import Structure
+from fp8conv.engine.jobs import JobResult
+from fp8conv.engine.machines import run_unwritten
+from fp8conv.engine.pipeline import Engine, Progress
+from fp8conv.errors import InputError
+from fp8conv.kernels import Report
+from fp8conv.output.resuming import source_checksum
+from fp8conv.planning.dequantize import plan_dequantize
+from fp8conv.planning.families import Family, fold
+from fp8conv.planning.plan import Job, Product, checksum_job, copy_job, matrices_of
+from fp8conv.planning.verify import NEAREST, Against, encoded_weights, pieces, scan_job
+from fp8conv.results import error_of
+from fp8conv.scheme import QMAX
+from fp8conv.storage.locate import PathOrUrl
+from fp8conv.targets.base import Dialect
+from fp8conv.targets.reading import Contents, read_contents
+
+AGAINST_SOURCE = "error against the source"
+# In dB. No sound rounding is worse than the first, and GPTQ loses less than the second to nearest.
+LEAST_SQNR, ADJUSTING_ALLOWANCE = 10.0, 10.0
+
+
+class Verification:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.checkpoint, self.problems = checkpoint, checkpoint.problems
+        self.family = Family(checkpoint.config)
+        self.checked: list[str] = []
+        self.skipped = {AGAINST_SOURCE: "no --source"}
+        self.notes = list(inventory.notes_on_secrets(checkpoint))
+        self.errors: dict[str, Error | None] = {}
+        self._source_jobs: list[Job] = []
+        self._method, self._rescaled = Method(), 0
+        self.manifest = checkpoint.manifest_or_problem()
+        self.contents = self._read_contents()
+        self._check_headers()
+
+    def fail(self, name: str, text: str, fatal: bool = True) -> None:
+        self.problems.append(Problem(name, f"{name} {text}", fatal))
+
+    def _file_differs(self, problem: Problem) -> None:
+        if inventory.affects_loading(self.checkpoint, problem.name):
+            self.problems.append(problem)
+        else:
+            self.notes.append(f"{problem.text}; no loader reads it.")
+
+    def _read_contents(self) -> Contents:
+        checkpoint = self.checkpoint
+        try:
+            return read_contents(checkpoint)
+        except InputError as error:
+            if manifest_name(checkpoint.single_file) not in checkpoint.files:
+                raise
+            # We wrote it, so it is damaged rather than foreign.
+            self.problems.append(Problem(str(checkpoint), str(error)))
+            return Contents(Dialect("unreadable", lambda module: None), {}, [])
+
+    def _check_headers(self) -> None:
+        checkpoint, contents, manifest = self.checkpoint, self.contents, self.manifest
+        whole = not any(problem.fatal for problem in self.problems)
+        if checkpoint.index:
+            self.checked.append("the index lists the tensors")
+        if contents.quantized and contents.weights:
+            self.problems += check_quantization_config(checkpoint, contents, self.family)
+            self.checked.append(
+                "scales fit their codes" + (" and the config" if checkpoint.config else "")
+            )
+        elif whole and not manifest:
+            self.fail(
+                str(checkpoint), "is not quantized and has no manifest: nothing to verify", False
+            )
+        self._check_structure(whole)
+        if manifest:
+            for problem in inventory.check_files(checkpoint, manifest):
+                self._file_differs(problem)
+            self.problems += inventory.check_tensors(checkpoint, manifest)
+            self.checked += ["nothing is missing or extra", "checksums"]
+            self.errors = {name: entry.error for name, entry in manifest.tensors.items()}
+        else:
+            why = f"no {manifest_name(checkpoint.single_file)}"
+            self.skipped |= {"missing or extra files": why, "checksums": why}
+            self._method = declared_method(checkpoint)
+
+    def _check_structure(self, whole: bool) -> None:
+        if self.checkpoint.config is None:
+            return
+        what = "tensors against the model's config"
+        if not whole:  # The tensors that could not be read would all count as missing.
+            self.skipped[what] = "other checks failed"
+            return
+        structure = Structure(self.contents.weights, self.family)
+        problems = list(structure.problems())
+        if problems and "auto_map" in self.checkpoint.config:
+            # Its code may read the config in another way, so only a missing layer is certain.
+            doubtful = [problem.text for problem in problems if not problem.fatal]
+            problems = [problem for problem in problems if problem.fatal]
+            if doubtful:
+                self.notes.append(f"{doubtful[0]}, unless the model's own code reads it otherwise.")
+                structure.checked = ["layers"]
+        self.problems += problems
+        if structure.checked:
+            self.checked.append(f"the config fits the {', '.join(structure.checked)}")
+        elif self.family.language_number("vocab_size"):
+            self.skipped[what] = "its layout is not known"
+
+    def open_source(self, source: PathOrUrl, revision: str | None) -> Checkpoint:
+        manifest = self.manifest
+        if manifest and revision is None and manifest.source.name == str(source):
+            revision = manifest.source.revision  # The commit that was converted.
+        original = Checkpoint(source, revision)
+        original.require_sound()
+        contents = read_contents(original)
+        original.require_sound()
+        family, label = Family(original.config), AGAINST_SOURCE
+        if manifest and self.contents.dialect.scales_alone:
+            label = "the source is the one that the scales were made from"
+            self._source_jobs = [
+                Job(matrices_of(weight), (Product(products[0].name, (), "checksum"),))
+                for weight, products in pieces(contents.weights, set(manifest.tensors), family)
+                if products[0].name in manifest.tensors
+            ]
+            if not self._source_jobs:
+                self.fail(str(original), "has none of the weights that these scales are for")
+        elif manifest and manifest.dtype and contents.quantized and not self.problems:
+            label = "each tensor is what the source decodes to"
+            self._source_jobs = plan_dequantize(original, contents, manifest.dtype).jobs
+        else:
+            against = Against(
+                self.contents.weights, contents.weights, family, manifest, self._method.adjusts
+            )
+            self._source_jobs = against.jobs
+            if not any(problem.fatal for problem in self.problems):  # Else that says why.
+                for name in against.missing:
+                    self.fail(name, "is in the source, but missing here")
+            self.problems += against.problems
+            label += " (decoded)" if contents.quantized else ""
+        self.checked.append(label)
+        del self.skipped[AGAINST_SOURCE]
+        return original
+
+    def read(self, engine: Engine, progress: Progress | None) -> None:
+        """Read each byte that some check needs, once."""
+        checkpoint, manifest = self.checkpoint, self.manifest
+        own_jobs = self._own_jobs()
+        header_sizes = {header.file.name: header.size for header in checkpoint.headers}
+        listed = manifest.files if manifest else {}
+        files = [f for f in checkpoint.files.values() if f.name in listed]
+        files = [file for file in files if file.size == listed[file.name].size]
+        file_jobs = [checksum_job(as_bytes(file, header_sizes.get(file.name))) for file in files]
+        results = iter(run_unwritten(engine, own_jobs + self._source_jobs + file_jobs, progress))
+
+        sums: dict[str, int] = {}
+        expected: dict[str, int] = {}
+        for job, result in zip(own_jobs, results, strict=False):
+            sums |= result.read
+            self._judge(job, result)
+        for job, result in zip(self._source_jobs, results, strict=False):
+            sums |= result.compared
+            expected |= result.written
+            self._judge(job, result)
+            self._check_source_checksum(job, result)
+        for name, crc in expected.items():
+            if name not in checkpoint.tensors:
+                self.fail(name, "is missing")
+            elif sums[name] != crc and not self._may_be_rescaled(name):
+                self.fail(name, "differs from what the source gives", fatal=False)
+        if self._rescaled:
+            what = f"{AGAINST_SOURCE} in {self._rescaled:,} tensors"
+            self.skipped[what] = f"{self._method.rescales} changes them; --logits judges the model"
+        if checkpoint.tensors:
+            self.problems += check_scales(checkpoint, other_scales(checkpoint, self.contents))
+            self.checked.append("no value is NaN")
+        if any(weight.encoding for weight in self.contents.weights.values()):
+            self.checked.append("scales are positive and finite")
+        if manifest:
+            starts = {f.name: result.read[f.name] for f, result in zip(files, results, strict=True)}
+            self._check_sums(manifest, sums, starts)
+
+    def _own_jobs(self) -> list[Job]:
+        """The jobs that read whatever no comparison with the source reads."""
+        products = (product for job in self._source_jobs for product in job.products)
+        compared = {product.name for product in products if product.against}
+        encoded = encoded_weights(self.contents.weights)
+        jobs = [scan_job(weight) for weight in encoded if weight.name not in compared]
+        covered = compared | {part.name for weight in encoded for part in weight.parts[:2]}
+        rest = (tensor for name, tensor in self.checkpoint.tensors.items() if name not in covered)
+        return jobs + [copy_job(tensor, write=False) for tensor in rest]
+
+    def _may_be_rescaled(self, name: str) -> bool:
+        """Count a tensor that differs from the source, if the checkpoint's method changes it."""
+        rescales = self._method.rescales
+        if rescales is None or (rescales != "SpinQuant" and "#" not in fold(name)):
+            return False
+        self._rescaled += 1
+        return True
+
+    def _judge(self, job: Job, result: JobResult) -> None:
+        reports = {p.name: report for p, report in zip(job.products, result.reports, strict=True)}
+        for product in job.products:
+            report = reports[product.name]
+            if product.name.endswith(NEAREST):
+                continue
+            if report.fault:
+                self.fail(product.name, report.fault)
+            elif product.against:
+                why = self._too_far(product, report, reports.get(product.name + NEAREST))
+                recorded, error = self.errors.get(product.name), error_of(report)
+                if recorded:
+                    error.clipped, error.underflowed = recorded.clipped, recorded.underflowed
+                if why and self._may_be_rescaled(product.name):
+                    continue
+                self.errors[product.name] = error
+                if why:
+                    self.fail(product.name, f"{why} (SQNR {error.sqnr} dB)", fatal=False)
+
+    def _too_far(self, product: Product, report: Report, nearest: Report | None) -> str | None:
+        """Why a weight is further from its source than its making explains, if it is."""
+        sqnr, recorded = report.sqnr, self.errors.get(product.name)
+        if sqnr is None:
+            return None
+        if product.scheme is None:
+            return "is far from the source" if sqnr < LEAST_SQNR and not recorded else None
+        if nearest:
+            least = max(LEAST_SQNR, (nearest.sqnr or 0) - ADJUSTING_ALLOWANCE)
+            return "is further from the source than its method allows" if sqnr < least else None
+        if report.excess:
+            count = f"{report.excess:,} values"
+            return f"is further from the source than {product.scheme} allows, in {count}"
+        # Scales far too large lose everything while each value stays within half a step.
+        if report.max_code < QMAX[product.scheme.dtype] / 4 and sqnr < 15 and not recorded:
+            return "has scales too large for its values"
+        return None
+
+    def _check_source_checksum(self, job: Job, result: JobResult) -> None:
+        """Rounded values and scales alone have no codes to judge, but the manifest knows what
+        they were made from."""
+        manifest = self.manifest
+        if manifest is None or manifest.recipe is None or manifest.recipe.output == "quantized":
+            return
+        entry = manifest.tensors.get(job.name)
+        if entry and entry.scheme and entry.source_crc32 != source_checksum(result.read):
+            self.fail(job.name, "was made from other values than the source's", fatal=False)
+
+    def _check_sums(self, manifest: Manifest, sums: dict[str, int], starts: dict[str, int]) -> None:
+        """`starts` has the checksum of each weight file's header, and of each other file."""
+        damaged = set()
+        for entry in manifest.tensors.values():
+            for name, stored in entry.stored.items():
+                if sums.get(name, stored.crc32) != stored.crc32:
+                    self.fail(name, f"does not match its checksum (in {stored.file})")
+                    damaged.add(stored.file)
+        tensors_in = {header.file.name: header.tensors for header in self.checkpoint.headers}
+        for name, crc in starts.items():
+            for tensor in tensors_in.get(name, ()):
+                crc = crc32_combine(crc, sums.get(tensor.name, 0), tensor.size)
+            if crc != manifest.files[name].crc32 and name not in damaged:
+                self._file_differs(Problem(name, f"{name} does not match its checksum"))

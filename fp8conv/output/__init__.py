@@ -1,0 +1,1 @@
+"""The destination: what is there, the work folder, resuming and publishing."""
