@@ -1,10 +1,12 @@
 """Adds to renames.json the names that the installed transformers gives to a checkpoint's layers.
 
-Run it once with each release of transformers that matters; it only ever adds.
+Run it once with each release of transformers that matters; it only ever adds. Its arguments are
+the model types to look at; by default, all.
 """
 
 import json
 import os
+import sys
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -29,10 +31,18 @@ ALL_HEADS = [
 Renames = dict[str, set[str]]
 
 
-def renamed(key: str, transforms: list[Any], reverse: bool) -> str:
+def renamed(key: str, transforms: list[Any]) -> str:
     renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
     converters = [each for each in transforms if isinstance(each, WeightConverter)]
-    return str(rename_source_key(key, renamings, converters, reverse=reverse)[0])
+    return str(rename_source_key(key, renamings, converters)[0])
+
+
+def other_parts(name: str, transforms: list[Any]) -> Iterator[str]:
+    """A tensor that is split is renamed to its first part. These are the names of the others."""
+    for transform in transforms:
+        first, *others = transform.target_patterns
+        if first in name:
+            yield from (name.replace(first, other) for other in others)
 
 
 def linear_layers(model: Any) -> Iterator[tuple[str, str]]:
@@ -40,14 +50,11 @@ def linear_layers(model: Any) -> Iterator[tuple[str, str]]:
     modules = model.named_modules(remove_duplicate=False)
     weights = {f"{name}.weight" for name, module in modules if isinstance(module, torch.nn.Linear)}
     saved, loading = saved_tensors(model), get_model_conversion_mapping(model, add_legacy=False)
-    saving = [transform.reverse_transform() for transform in reversed(loading)]
-    # A split or a merge names only its first part, so both directions are needed.
-    pairs = {
-        (key, each.name_in_memory or renamed(key, loading, False)) for key, each in saved.items()
-    }
-    pairs |= {(renamed(key, saving, True), key) for key in weights - {new for _, new in pairs}}
+    pairs = {(key, each.name_in_memory or renamed(key, loading)) for key, each in saved.items()}
+    split = {(old, new) for old, new in pairs if saved[old].name_in_memory is None}
+    pairs |= {(old, part) for old, new in split for part in other_parts(new, loading)}
     for old, new in pairs:
-        if old in saved and new in weights and ".experts." not in new:
+        if new in weights and ".experts." not in new:
             yield old.removesuffix(".weight"), new.removesuffix(".weight")
 
 
@@ -82,7 +89,7 @@ def renames_of(model: Any) -> Renames:
 
 def main() -> None:
     table = json.loads(TABLE.read_text())
-    for model_type in sorted({model_type for head in ALL_HEADS for model_type in head}):
+    for model_type in sys.argv[1:] or sorted({name for head in ALL_HEADS for name in head}):
         for model_class in classes_of(model_type, ALL_HEADS):
             model = skeleton(model_type, model_class)
             if model is None:

@@ -49,7 +49,7 @@ def save(folder, tensors=None, config=LLAMA, shards=1):
     }
     for file in set(files.values()):
         save_file({n: t for n, t in tensors.items() if files[n] == file}, folder / file)
-    write_json(folder / "model.safetensors.index.json", {"weight_map": files})
+    write_json(folder / "model.safetensors.index.json", {"metadata": {}, "weight_map": files})
     return folder
 
 

@@ -136,6 +136,11 @@ def test_with_another_release_of_transformers(release):
     if not folder.exists():
         pytest.skip("scripts/test installs the other releases")
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", __file__, "-k", "not another"]
+    command += [
+        "--disable-plugin-autoload",
+        "-p",
+        "xdist",
+    ]  # Plugins belong to this venv's releases.
     environment = {k: v for k, v in os.environ.items() if not k.startswith("PYTEST_")}
     environment["PYTHONPATH"] = os.pathsep.join([str(folder), os.environ.get("PYTHONPATH", "")])
     result = subprocess.run(command, env=environment, capture_output=True, text=True)

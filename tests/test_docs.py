@@ -18,7 +18,17 @@ import fp8conv
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-LAYERS = ["storage", "checkpoint", "targets", "planning", "engine", "commands", "models", "cli"]
+LAYERS = [
+    "storage",
+    "checkpoint",
+    "targets",
+    "planning",
+    "engine",
+    "output",
+    "commands",
+    "models",
+    "cli",
+]
 
 
 def blocks(page):

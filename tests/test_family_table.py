@@ -76,4 +76,5 @@ def test_only_linear_layers_are_quantized_and_all_other_ones_are_ignored(part, m
     models = ((kind, skeleton(kind)) for kind in MODEL_TYPES[part::PARTS])
     results = {kind: faults(model) for kind, model in models if model is not None}
     assert sum(found is not None for found in results.values()) > 40
-    assert [(kind, found[:3]) for kind, found in results.items() if found] == []
+    failures = [f"{kind}: {fault}" for kind, found in results.items() for fault in found or ()]
+    assert not failures, "\n".join(failures)

@@ -420,7 +420,7 @@ void transpose(const void* from, void* to, int64_t rows, int64_t cols, int64_t p
 
 }  // namespace
 
-const CpuKernels KERNELS = {find_max, encode, decode, compare, smooth, transpose,
- largest_magnitude, compare_values};
+const CpuKernels KERNELS = {find_max,          encode,        decode, compare, smooth, transpose,
+                            largest_magnitude, compare_values};
 
 }  // namespace fp8conv

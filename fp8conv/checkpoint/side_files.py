@@ -29,7 +29,8 @@ SENTENCE_MODULES = "modules.json"
 
 _DOCUMENTS = re.compile(
     r"(?i)(readme|model_?card|licen[sc]e|licen[sc]ing|notice|copying|use_policy|citation)"
-    r"([-_. ][\w.-]*)?(?<!\.bin)(?<!\.jsonl)|[\w.-]*[-_]licen[sc]e(\.(md|txt|pdf))?|\.gitattributes"
+    r"([-_. ][\w.-]*)?(?<!\.bin)(?<!\.jsonl)"
+    r"|[\w.-]*[-_]licen[sc]e(\.(md|txt|pdf))?|\.gitattributes"
 )
 _READ_BY_LOADERS = re.compile(
     r"""(?x)

@@ -209,10 +209,14 @@ class Checkpoint:
             else:
                 self._other_weights[name] = None
 
-    def _read_headers(self, names: list[str]) -> None:
-        for name in names:  # An index may lead through a link to a folder, which is not listed.
+    def look_up(self, names: Iterable[str]) -> None:
+        """Add to `files` those that lie in folders which are not listed: hidden or linked ones."""
+        for name in names:
             if "/" in name and name not in self.files and (file := self.store.file(name)):
                 self.files[name] = file
+
+    def _read_headers(self, names: list[str]) -> None:
+        self.look_up(names)
         if missing := [name for name in names if name not in self.files]:
             text = f"{self} lacks {some(missing)}; finish the download"
             self.problems += [Problem(name, text) for name in missing]

@@ -15,7 +15,7 @@ from msgspec import Struct
 
 from fp8conv.checkpoint.manifest import Entry, FileRecord
 from fp8conv.output.destination import Destination
-from fp8conv.storage.base import Store, require_inside
+from fp8conv.storage.base import LOCK, Store, require_inside
 
 T = TypeVar("T")
 STARTED, JOURNAL = "started.json", "publishing.json"
@@ -52,7 +52,7 @@ class WorkFolder:
 
     def exists(self) -> bool:
         folder = self._destination.work
-        names = folder, f"{folder}/{STARTED}", f"{folder}/{JOURNAL}"
+        names = [folder, *(f"{folder}/{name}" for name in (LOCK, STARTED, JOURNAL))]
         return any(map(self._store.occupied, names))
 
     def reopen(self) -> None:

@@ -115,6 +115,9 @@ heads:
   lm_head.out_proj: [t5gemma, t5gemma2]
   ctc_head: [granite_speech5_ctc]
   unembedding_projection: [neomme]
+  fine_acoustics.lm_heads.#: [bark]
+  decoder.bbox_embed.layers.#: [pp_doclayout_v3]
+  decoder.class_embed: [pp_doclayout_v3]
 
 # transformers splits or merges these layers as it loads them, and would lose their scales.
 split:

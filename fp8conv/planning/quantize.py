@@ -104,8 +104,10 @@ def layers_of(choices: list[Choice], family: Family, recipe: Recipe, split: bool
             has_experts = has_experts or ".experts." in choice.module
         elif choice.role.listed:
             kept += modules
-            if choice.role.renamed:
+            if choice.role.renamed or family.renames.of(choice.module):
                 renamed += modules
+        elif family.renames.of(choice.module):  # A parameter that transformers splits into layers.
+            renamed += modules
     present = {choice.module for choice in choices}
     tied = [head for head in family.heads if head not in present]
     kept = list(dict.fromkeys(kept + tied))

@@ -42,6 +42,8 @@ class Verification:
         self._source_jobs: list[Job] = []
         self._method, self._rescaled = Method(), 0
         self.manifest = checkpoint.manifest_or_problem()
+        if self.manifest:
+            checkpoint.look_up(self.manifest.files)
         self.contents = self._read_contents()
         self._check_headers()
 
