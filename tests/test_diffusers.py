@@ -92,7 +92,7 @@ def test_the_command_prints_that_call_on_one_line(tmp_path):
 
 def test_a_folder_is_refused_the_default_recipe_and_dequantizes_to_diffusers_file_names(tmp_path):
     source = save_denoiser("FluxTransformer2DModel", tmp_path / "in")
-    with pytest.raises(InputError, match="is a diffusers model.*use -r diffusers-fp8"):
+    with pytest.raises(InputError, match=r"is a diffusers model.*use -r diffusers-fp8"):
         fp8conv.quantize(source, tmp_path / "out")
     fp8conv.quantize(source, tmp_path / "raw", target="raw")
     fp8conv.dequantize(tmp_path / "raw", tmp_path / "back", max_shard_size="200kB")

@@ -51,7 +51,7 @@ def test_overwrite_sets_aside_what_was_changed(tmp_path, source, out, recipe):
     (out / "README.md").write_text("the cart")
     shutil.copy(save(tmp_path / "tuned", model_tensors(seed=1)) / "model.safetensors", out)
     theirs = {name: (out / name).read_bytes() for name in ("README.md", "model.safetensors")}
-    with pytest.raises(InputError, match="--overwrite .* sets aside any file that was changed"):
+    with pytest.raises(InputError, match=r"--overwrite .* sets aside any file that was changed"):
         fp8conv.quantize(source, out, recipe)
     summary = fp8conv.quantize(source, out, recipe, overwrite=True)
     assert {name: Path(place).read_bytes() for name, place in summary.set_aside.items()} == theirs

@@ -181,7 +181,7 @@ def test_mistrals_own_format_is_refused_for_engines(tmp_path, named):
         tmp_path / "in", {f"layers.0.attention.w{x}.weight": weights(8, 8) for x in "qkv"}
     )
     file = (source / "model.safetensors").rename(source / "consolidated.safetensors")
-    with pytest.raises(InputError, match="Mistral's own format.*transformers' format"):
+    with pytest.raises(InputError, match=r"Mistral's own format.*transformers' format"):
         fp8conv.quantize(file if named else source, tmp_path / "out")
 
 

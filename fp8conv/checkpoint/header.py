@@ -1,6 +1,7 @@
 """The safetensors header, over ranged reads. The library itself hides offsets and needs a path."""
 
 import math
+import sys
 from collections.abc import Iterable
 from typing import Annotated
 
@@ -118,13 +119,15 @@ def read_header(file: File) -> Header:
         raise damaged(f"has a broken header ({error})") from None
 
     tensors, position = [], 0
+    shapes: dict[Shape, Shape] = {}  # Thousands of tensors share a few shapes, so keep one of each.
     for name, entry in sorted(entries.items(), key=lambda item: item[1].data_offsets):
         begin, end = entry.data_offsets
         if entry.dtype not in BITS:
             raise damaged(f"gives {name} the unknown dtype {entry.dtype[:40]!r}")
         if begin != position or (end - begin) * 8 != math.prod(entry.shape) * BITS[entry.dtype]:
             raise damaged(f"has offsets for {name} that fit neither its shape nor its neighbours")
-        tensors.append(Tensor(name, entry.dtype, entry.shape, file, start + begin, end - begin))
+        dtype, shape = sys.intern(entry.dtype), shapes.setdefault(entry.shape, entry.shape)
+        tensors.append(Tensor(name, dtype, shape, file, start + begin, end - begin))
         position = end
     if start + position != file.size:
         state = "is truncated" if start + position > file.size else "has bytes past its tensors"

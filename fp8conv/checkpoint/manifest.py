@@ -1,5 +1,6 @@
 """The manifest: what was written, from what, how, and how well."""
 
+import sys
 from typing import Literal
 
 import msgspec
@@ -122,4 +123,16 @@ def read_manifest(file: File) -> Manifest:
     for name, entry in manifest.tensors.items():
         if entry.scheme is not None and entry.scheme not in manifest.schemes:
             raise DamagedManifest(file, f"{name} has an unlisted scheme")
+    _share_repeats(manifest)
     return manifest
+
+
+def _share_repeats(manifest: Manifest) -> None:
+    """Keep one copy of each shape and name that repeats, which takes a third off its memory."""
+    shapes: dict[tuple[int, ...], tuple[int, ...]] = {}
+    for entry in manifest.tensors.values():
+        entry.shape = shapes.setdefault(entry.shape, entry.shape)
+        entry.scheme = entry.scheme and sys.intern(entry.scheme)
+        for stored in entry.stored.values():
+            stored.shape = shapes.setdefault(stored.shape, stored.shape)
+            stored.file, stored.dtype = sys.intern(stored.file), sys.intern(stored.dtype)

@@ -28,7 +28,7 @@ SOURCE_QUANTIZATION = "describes the source's quantization"
 SENTENCE_MODULES = "modules.json"
 
 _DOCUMENTS = re.compile(
-    r"(?i)(readme|model_?card|licen[sc]e|licen[sc]ing|notice|copying|use_policy|citation)"
+    r"(?i)(readme|model_?card|licen[sc](e|ing)|notice|copying|use_policy|citation)"
     r"([-_. ][\w.-]*)?(?<!\.bin)(?<!\.jsonl)"
     r"|[\w.-]*[-_]licen[sc]e(\.(md|txt|pdf))?|\.gitattributes"
 )
@@ -43,7 +43,8 @@ _READ_BY_LOADERS = re.compile(
     | tokenizer(\.[\w.]+)?\.(json|model) | tokenizer\.model\.v\w+ | special_tokens_map\.json
     | (added_tokens|normalizer|byte_maps|emoji|alphabet|tekken|word_pronunciation|word_shape)\.json
     | ([\w]+_)?vocab(-src|-tgt)?\.(json|txt) | merges\.txt | dict\.txt | bpe\.codes
-    | (spiece|spm|spm_char|sentencepiece(\.bpe)?|tiktoken)\.model | [\w.-]+\.(spm|tiktoken|tokenizer)
+    | (spiece|spm|spm_char|sentencepiece(\.bpe)?|tiktoken)\.model
+    | [\w.-]+\.(spm|tiktoken|tokenizer)
     | chat_template[\w.-]*\.(jinja|json)
     # The model's own code, under transformers' names for it.
     | (modeling|configuration|tokenization|(image_|video_)?processing|feature_extraction)_\w+\.py
