@@ -4,6 +4,8 @@ project(fp8conv LANGUAGES CXX)
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+# A switch must name every value of its enum, so that a new type without its rules does not compile.
+add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-Werror=switch>)
 # A fused multiply-add rounds once where the reference rounds twice.
 add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off>)
 
@@ -31,8 +33,8 @@ endif()
 option(FP8CONV_CUDA "Build the CUDA kernels (Linux only)" ON)
 if(FP8CONV_CUDA AND CMAKE_SYSTEM_NAME STREQUAL "Linux")
   include(csrc/cuda/toolkit.cmake)
-  add_library(gpu OBJECT csrc/cuda/backend.cu csrc/cuda/decode.cu csrc/cuda/encode_lanes.cu
-                         csrc/cuda/encode_team.cu csrc/cuda/two_pass.cu)
+  add_library(gpu OBJECT csrc/cuda/backend.cu csrc/cuda/decode.cu csrc/cuda/encode_warp.cu
+                         csrc/cuda/encode_block.cu csrc/cuda/two_pass.cu)
   target_compile_options(gpu PRIVATE --fmad=false)
   set_target_properties(_native PROPERTIES CUDA_ARCHITECTURES OFF LINKER_LANGUAGE CXX)
   target_link_libraries(_native PRIVATE gpu ${cudart} ${CMAKE_DL_LIBS} rt)

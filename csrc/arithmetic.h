@@ -1,5 +1,6 @@
 // The element casts, scale rules and scale layouts. Both the CPU and the CUDA kernels include
-// this file, which is why they give the same bytes. fp8conv/reference.py says the same in torch.
+// this file, which is why they give the same bytes. fp8conv/formats/reference.py is the same in
+// torch.
 #pragma once
 
 #include <math.h>
@@ -20,7 +21,7 @@ namespace fp8conv {
 constexpr uint32_t kMagnitude = 0x7FFFFFFF;
 constexpr uint32_t kInfinity = 0x7F800000;
 constexpr uint32_t kQuietNan = 0x7FC00000;
-constexpr uint32_t kOne = 1 << 23;  // One step of a float's exponent field.
+constexpr uint32_t kExponentStep = 1 << 23;  // One step of a float's exponent field.
 
 INLINE uint32_t to_bits(float x) {
   uint32_t bits;
@@ -34,7 +35,8 @@ INLINE float from_bits(uint32_t bits) {
   return x;
 }
 
-// Magnitudes order as their bits do, with NaN above infinity, so one integer maximum finds both.
+// As integers, these bits order like the magnitudes, with NaN above infinity. So an integer
+// maximum finds both the amax and any NaN.
 INLINE uint32_t magnitude(float x) { return to_bits(x) & kMagnitude; }
 
 template <class T>
@@ -58,9 +60,9 @@ INLINE uint32_t select(bool condition, uint32_t yes, uint32_t no) {
 template <int kFraction, int kBias>
 struct Minifloat {
   static constexpr int kShift = 23 - kFraction;
-  static constexpr uint32_t kMinNormal = (128 - kBias) * kOne;
+  static constexpr uint32_t kMinNormal = (128 - kBias) * kExponentStep;
 
-  // The power of two that starts the binade of `size`; subnormals share the lowest.
+  // The largest power of two that is at most `size`, but no less than the smallest normal number.
   static INLINE uint32_t binade(float size) {
     return greater(to_bits(size) & kInfinity, kMinNormal);
   }
@@ -68,31 +70,31 @@ struct Minifloat {
   // Adding a constant whose last bit is one step makes the adder round to nearest even.
   static INLINE uint32_t encode(float size, float& rounded) {
     const uint32_t base = binade(size);
-    const float magic = from_bits(base + kShift * kOne);
+    const float magic = from_bits(base + kShift * kExponentStep);
     const float sum = size + magic;
     rounded = sum - magic;
     return to_bits(sum) - to_bits(magic) + ((base - kMinNormal) >> kShift);
   }
 
-  // Each of the two readings is the smaller one just where it is the right one.
+  // Decode as normal and as subnormal; the smaller result is the right one.
   static INLINE uint32_t decode(uint32_t code) {
-    const uint32_t normal = (code << kShift) + (kMinNormal - kOne);
-    const uint32_t subnormal = to_bits(from_bits(normal + kOne) - from_bits(kMinNormal));
+    const uint32_t normal = (code << kShift) + (kMinNormal - kExponentStep);
+    const uint32_t subnormal = to_bits(from_bits(normal + kExponentStep) - from_bits(kMinNormal));
     return lesser(subnormal, normal);
   }
 
   static INLINE float half_step(float size) {
-    return from_bits(binade(size) - (kFraction + 1) * kOne);
+    return from_bits(binade(size) - (kFraction + 1) * kExponentStep);
   }
 };
 
 // ---- The types that weights come in ----
 
 template <Dtype D>
-struct Wide;
+struct FloatType;
 
 template <>
-struct Wide<Dtype::f32> {
+struct FloatType<Dtype::f32> {
   using Bits = uint32_t;
   static constexpr Bits kMask = kMagnitude, kInf = kInfinity;
   static INLINE float widen(Bits bits) { return from_bits(bits); }
@@ -100,11 +102,12 @@ struct Wide<Dtype::f32> {
 };
 
 template <>
-struct Wide<Dtype::bf16> {
+struct FloatType<Dtype::bf16> {
   using Bits = uint16_t;
   static constexpr Bits kMask = 0x7FFF, kInf = 0x7F80;
   static INLINE float widen(Bits bits) { return from_bits(uint32_t(bits) << 16); }
-  // Only a NaN with every fraction bit set could carry, and only a flagged scale brings one.
+  // The carry would overflow for a NaN with every fraction bit set. Such a NaN can only come from
+  // a bad scale, which has raised a flag already.
   static INLINE Bits narrow(float x) {
     const uint32_t bits = to_bits(x);
     return Bits((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16);
@@ -112,7 +115,7 @@ struct Wide<Dtype::bf16> {
 };
 
 template <>
-struct Wide<Dtype::f16> {
+struct FloatType<Dtype::f16> {
   using Bits = uint16_t;
   using Half = Minifloat<10, 15>;
   static constexpr Bits kMask = 0x7FFF, kInf = 0x7C00;
@@ -129,28 +132,42 @@ struct Wide<Dtype::f16> {
   }
 };
 
-// ---- The 8-bit types ----
+// ---- The types of codes ----
 
-// `encode` saturates, rounds, and gives the code (in the low byte, before `flip`) and its value.
-// `decode` gives NaN or infinity for a code that is no number.
+// Each element type specializes this, with:
+//   kMax       its largest code;
+//   encode     which saturates and rounds. It returns the code in its low byte, without any
+//              `code_offset`, and sets `rounded` to the code's value;
+//   decode     which returns NaN or infinity for a code that is no number;
+//   half_step  the largest error that rounding causes near a magnitude.
 template <Element E>
-struct Narrow {
-  static constexpr bool kE5m2 = E == Element::e5m2, kFnuz = E == Element::e4m3fnuz;
-  using Type = Minifloat<kE5m2 ? 2 : 3, kE5m2 ? 15 : kFnuz ? 8 : 7>;
-  static constexpr float kMax = largest_code(E);
+struct CodeType;
 
-  static INLINE uint32_t encode_size(uint32_t size, float& rounded) {
+// The FP8 types differ in their fields' widths, and in which codes are no numbers.
+enum class Specials {
+  like_ieee,             // The top exponent holds infinity and NaNs.
+  nan_is_all_ones,       // There is no infinity.
+  nan_is_negative_zero,  // There is neither infinity nor negative zero.
+};
+
+template <int kFraction, int kBias, int kLargest, Specials kSpecials>
+struct Fp8 {
+  using Type = Minifloat<kFraction, kBias>;
+  static constexpr float kMax = kLargest;
+  static constexpr bool kHasNegativeZero = kSpecials != Specials::nan_is_negative_zero;
+
+  static INLINE uint32_t encode_magnitude(uint32_t size, float& rounded) {
     return Type::encode(from_bits(lesser(size, to_bits(kMax))), rounded);
   }
 
-  // The sign is the top bit of `top`. fnuz has no negative zero: that code is its NaN.
+  // The sign is the top bit of `top`.
   static INLINE uint8_t with_sign(uint8_t code, uint8_t top) {
-    return code | (top & (kFnuz && code == 0 ? 0 : 0x80));
+    return code | (top & (!kHasNegativeZero && code == 0 ? 0 : 0x80));
   }
 
   static INLINE uint32_t encode(float v, const Format&, float& rounded) {
     const uint8_t code =
-        with_sign(uint8_t(encode_size(magnitude(v), rounded)), uint8_t(to_bits(v) >> 24));
+        with_sign(uint8_t(encode_magnitude(magnitude(v), rounded)), uint8_t(to_bits(v) >> 24));
     rounded = from_bits(to_bits(rounded) | uint32_t(code & 0x80) << 24);
     return code;
   }
@@ -158,8 +175,13 @@ struct Narrow {
   static INLINE float decode(uint32_t code, const Format&) {
     const int32_t size = code & 0x7F;
     uint32_t bits = Type::decode(size);
-    if (kE5m2) bits = select(size == 0x7C, kInfinity, bits);
-    const bool nan = kE5m2 ? size > 0x7C : kFnuz ? code == 0x80 : size == 0x7F;
+    bool nan = code == 0x80;
+    if constexpr (kSpecials == Specials::nan_is_all_ones) nan = size == 0x7F;
+    if constexpr (kSpecials == Specials::like_ieee) {
+      constexpr int32_t kInfinite = 0x7F >> kFraction << kFraction;
+      bits = select(size == kInfinite, kInfinity, bits);
+      nan = size > kInfinite;
+    }
     return from_bits(bits | select(nan, kQuietNan, 0) | ((code & 0x80) << 24));
   }
 
@@ -167,14 +189,23 @@ struct Narrow {
 };
 
 template <>
-struct Narrow<Element::int8> {
-  static constexpr float kMagic = 12582912.f;  // 1.5 * 2^23: a sum's low bits are the integer.
+struct CodeType<Element::e4m3> : Fp8<3, 7, 448, Specials::nan_is_all_ones> {};
+template <>
+struct CodeType<Element::e5m2> : Fp8<2, 15, 57344, Specials::like_ieee> {};
+template <>
+struct CodeType<Element::e4m3fnuz> : Fp8<3, 8, 240, Specials::nan_is_negative_zero> {};
+
+template <>
+struct CodeType<Element::int8> {
+  static constexpr float kMax = 127;
+  static constexpr float kMagic =
+      12582912.f;  // Adding 1.5 * 2^23 leaves an integer in the low bits.
 
   static INLINE uint32_t encode(float v, const Format& format, float& rounded) {
 #ifdef __CUDA_ARCH__
-    const float bounded = fminf(fmaxf(v, format.lower), format.upper);
+    const float bounded = fminf(fmaxf(v, format.lowest), format.highest);
 #else
-    const float bounded = lesser(greater(v, format.lower), format.upper);
+    const float bounded = lesser(greater(v, format.lowest), format.highest);
 #endif
     // Setting the last bit moves a tie, and nothing else, past the halfway point.
     return encode_within(from_bits(to_bits(bounded) | format.ties_away), rounded);
@@ -188,7 +219,7 @@ struct Narrow<Element::int8> {
   }
 
   static INLINE float decode(uint32_t code, const Format& format) {
-    return from_bits(to_bits(kMagic) | (code ^ format.flip ^ 0x80)) - (kMagic + 128);
+    return from_bits(to_bits(kMagic) | (code ^ format.code_offset ^ 0x80)) - (kMagic + 128);
   }
 
   static INLINE float half_step(float) { return 0.5f; }
@@ -196,72 +227,109 @@ struct Narrow<Element::int8> {
 
 // ---- Scales ----
 
+// The power of two that takes `amax` to at most `largest_code`, or just past it if rounding down.
+INLINE float power_of_two_scale(uint32_t amax, float largest_code, const Format& format,
+                                uint32_t lowest, uint32_t& flags) {
+  // This carries into the exponent if amax's fraction exceeds that of the largest code.
+  const uint32_t carry =
+      format.round_scales_down ? 0 : ~to_bits(largest_code) & (kExponentStep - 1);
+  const int exponent = int((amax + carry) >> 23) - int(to_bits(largest_code) >> 23) + 127;
+  if (exponent > 254) flags |= kOverflow;
+  return from_bits(exponent > 0 ? exponent * kExponentStep : lowest);
+}
+
+INLINE float float_scale(uint32_t amax, float largest_code) {
+  return greater(from_bits(amax) / largest_code, from_bits(kExponentStep));
+}
+
+INLINE float round_up_to_bf16(float scale, uint32_t& flags) {
+  const uint32_t bits = (to_bits(scale) + 0xFFFF) & ~0xFFFFu;
+  if (bits >= kInfinity) flags |= kOverflow;
+  return from_bits(bits);
+}
+
+INLINE float round_up_to_f16(float scale, uint32_t& flags) {
+  const bool is_subnormal = scale < 0x1p-14f;
+  scale = is_subnormal ? ceilf(scale * 0x1p24f) * 0x1p-24f
+                       : from_bits((to_bits(scale) + 0x1FFF) & ~0x1FFFu);
+  if (scale > 65504.f) flags |= kOverflow;
+  return scale;
+}
+
 // The scale of a group whose largest magnitude has the bits `amax`, exactly as it will be stored.
-INLINE float choose_scale(uint32_t amax, float qmax, const Format& format, uint32_t& flags) {
+INLINE float choose_scale(uint32_t amax, float largest_code, const Format& format,
+                          uint32_t& flags) {
   if (amax >= kInfinity) {
     flags |= kNonFinite;
     return 1;
   }
-  if (format.scale == ScaleType::e8m0 || format.scale == ScaleType::pow2) {
-    // The carry out of the fraction raises the exponent just when amax's fraction exceeds qmax's.
-    const uint32_t carry = format.floor ? 0 : ~to_bits(qmax) & (kOne - 1);
-    const int exponent = int((amax + carry) >> 23) - int(to_bits(qmax) >> 23) + 127;
-    if (exponent > 254) flags |= kOverflow;
-    const uint32_t lowest = format.scale == ScaleType::e8m0 ? kOne / 2 : kOne;
-    return from_bits(exponent > 0 ? exponent * kOne : lowest);
+  switch (format.scale) {
+    case ScaleType::e8m0:
+    case ScaleType::pow2: {
+      const uint32_t lowest = format.scale == ScaleType::e8m0 ? kExponentStep / 2 : kExponentStep;
+      return power_of_two_scale(amax, largest_code, format, lowest, flags);
+    }
+    case ScaleType::bf16: return round_up_to_bf16(float_scale(amax, largest_code), flags);
+    case ScaleType::f16: return round_up_to_f16(float_scale(amax, largest_code), flags);
+    case ScaleType::f32: break;
   }
-  float scale = greater(from_bits(amax) / qmax, from_bits(kOne));
-  if (format.scale == ScaleType::bf16) {
-    scale = from_bits((to_bits(scale) + 0xFFFF) & ~0xFFFFu);
-    if (to_bits(scale) >= kInfinity) flags |= kOverflow;
-  } else if (format.scale == ScaleType::f16) {
-    scale = scale < 0x1p-14f ? ceilf(scale * 0x1p24f) * 0x1p-24f
-                             : from_bits((to_bits(scale) + 0x1FFF) & ~0x1FFFu);
-    if (scale > 65504.f) flags |= kOverflow;
-  }
-  return scale;
+  return float_scale(amax, largest_code);
 }
 
-// Where the scale of group (row, col) lies, in scales.
+// The position of the scale of group (row, col) among all the scales.
 INLINE int64_t scale_index(const Task& task, uint32_t row, uint32_t col) {
-  const uint32_t cols = uint32_t(task.grid_cols), across = (cols + 3) / 4;
-  if (task.format.layout == Layout::linear) return uint64_t(row) * cols + col;
-  if (task.format.layout == Layout::tiles8x4)
-    return 32 * (uint64_t(row / 8) * across + col / 4) + (4 * (row % 8) + col % 4);
-  const uint32_t within = 16 * (row % 32) + 4 * (row / 32 % 4) + col % 4;
-  return 512 * (uint64_t(row / 128) * across + col / 4) + within;
+  const uint32_t cols = uint32_t(task.grid_cols), tiles_across = (cols + 3) / 4;
+  switch (task.format.layout) {
+    case Layout::tiles8x4:
+      return 32 * (uint64_t(row / 8) * tiles_across + col / 4) + (4 * (row % 8) + col % 4);
+    case Layout::tiles128x4: {
+      const uint32_t within_tile = 16 * (row % 32) + 4 * (row / 32 % 4) + col % 4;
+      return 512 * (uint64_t(row / 128) * tiles_across + col / 4) + within_tile;
+    }
+    case Layout::linear: break;
+  }
+  return uint64_t(row) * cols + col;
+}
+
+template <class T>
+INLINE T& scale_at(const Task& task, int64_t index) {
+  return static_cast<T*>(task.scales)[index];
 }
 
 INLINE void store_scale(const Task& task, uint32_t row, uint32_t col, float scale) {
   const int64_t at = scale_index(task, row, col);
-  const ScaleType type = task.format.scale;
-  if (type == ScaleType::e8m0)
-    static_cast<uint8_t*>(task.scales)[at] = uint8_t(to_bits(scale) >> 23);
-  else if (type == ScaleType::bf16)
-    static_cast<uint16_t*>(task.scales)[at] = uint16_t(to_bits(scale) >> 16);
-  else if (type == ScaleType::f16)
-    static_cast<uint16_t*>(task.scales)[at] = Wide<Dtype::f16>::narrow(scale);
-  else
-    static_cast<float*>(task.scales)[at] = scale;
+  switch (task.format.scale) {
+    case ScaleType::e8m0: scale_at<uint8_t>(task, at) = uint8_t(to_bits(scale) >> 23); break;
+    case ScaleType::bf16: scale_at<uint16_t>(task, at) = uint16_t(to_bits(scale) >> 16); break;
+    case ScaleType::f16: scale_at<uint16_t>(task, at) = FloatType<Dtype::f16>::narrow(scale); break;
+    case ScaleType::f32:
+    case ScaleType::pow2: scale_at<float>(task, at) = scale; break;
+  }
 }
 
 // A scale's bits, as stored.
 INLINE uint32_t fetch_scale(const Task& task, uint32_t row, uint32_t col) {
   const int64_t at = scale_index(task, row, col);
-  const ScaleType type = task.format.scale;
-  if (type == ScaleType::e8m0) return static_cast<const uint8_t*>(task.scales)[at];
-  if (type == ScaleType::bf16 || type == ScaleType::f16)
-    return static_cast<const uint16_t*>(task.scales)[at];
-  return static_cast<const uint32_t*>(task.scales)[at];
+  switch (task.format.scale) {
+    case ScaleType::e8m0: return scale_at<uint8_t>(task, at);
+    case ScaleType::bf16:
+    case ScaleType::f16: return scale_at<uint16_t>(task, at);
+    case ScaleType::f32:
+    case ScaleType::pow2: break;
+  }
+  return scale_at<uint32_t>(task, at);
 }
 
 INLINE float widen_scale(uint32_t bits, const Format& format, uint32_t& flags) {
-  if (format.scale == ScaleType::e8m0)
-    bits = bits == 255 ? kQuietNan : greater(bits * kOne, kOne / 2);
-  else if (format.scale == ScaleType::bf16)
-    bits = to_bits(Wide<Dtype::bf16>::widen(uint16_t(bits)));
-  else if (format.scale == ScaleType::f16)
-    bits = to_bits(Wide<Dtype::f16>::widen(uint16_t(bits)));
+  switch (format.scale) {
+    case ScaleType::e8m0:
+      bits = bits == 255 ? kQuietNan : greater(bits * kExponentStep, kExponentStep / 2);
+      break;
+    case ScaleType::bf16: bits = to_bits(FloatType<Dtype::bf16>::widen(uint16_t(bits))); break;
+    case ScaleType::f16: bits = to_bits(FloatType<Dtype::f16>::widen(uint16_t(bits))); break;
+    case ScaleType::f32:
+    case ScaleType::pow2: break;
+  }
   if (bits - 1 >= kInfinity - 1) flags |= kBadScale;  // Zero, negative, infinite or NaN.
   return from_bits(bits);
 }
@@ -273,33 +341,35 @@ INLINE float load_scale(const Task& task, uint32_t row, uint32_t col, uint32_t& 
 // ---- Checks ----
 
 // Rounding at most doubles a value, so only magnitudes from here up need `check_large`.
-constexpr uint32_t kLarge = 253 * kOne;
+constexpr uint32_t kLarge = 253 * kExponentStep;
 
 template <Element E>
 INLINE uint32_t check_large(float x, float scale, const Format& format) {
   if (magnitude(x) >= kInfinity) return kNonFinite;
   float rounded;
-  Narrow<E>::encode(x / scale, format, rounded);
+  CodeType<E>::encode(x / scale, format, rounded);
   return magnitude(rounded * scale) >= kInfinity ? kOverflow : 0;
 }
 
-// Why `code * scale` came out as no number. `load_scale` has flagged a scale that is none.
+// The flag for a `code * scale` that is not finite. If the scale is at fault, `load_scale` has
+// raised its flag already.
 INLINE uint32_t explain_non_finite(float code, float scale) {
-  return magnitude(code) >= kInfinity ? kBadCode : magnitude(scale) < kInfinity ? kOverflow : 0;
+  if (magnitude(code) >= kInfinity) return kBadCode;
+  return magnitude(scale) < kInfinity ? kOverflow : 0;
 }
 
-// A group's maximum may land one rounding above the bound; that is not clipping.
+// Dividing a group's amax by its scale can round to just above the bound. That is not clipping.
 INLINE bool is_clipped(float v, const Format& format) {
   constexpr float kMargin = 1 + 0x1p-20f;
-  return (v > format.upper * kMargin) | (v < format.lower * kMargin);
+  return (v > format.highest * kMargin) | (v < format.lowest * kMargin);
 }
 
 // Whether `code` is further from `v` (a value over its scale) than rounding explains.
 template <Element E>
 INLINE bool is_excess(float v, float code, const Format& format, const Tolerance& tolerance) {
-  const float bounded = lesser(greater(v, format.lower), format.upper);
+  const float bounded = lesser(greater(v, format.lowest), format.highest);
   const float goal = from_bits(select(fabsf(v) <= tolerance.clip, to_bits(bounded), to_bits(v)));
-  const float allowed = Narrow<E>::half_step(fabsf(code)) + fabsf(code) * tolerance.slack;
+  const float allowed = CodeType<E>::half_step(fabsf(code)) + fabsf(code) * tolerance.slack;
   return !(fabsf(code - goal) <= allowed);
 }
 

@@ -21,9 +21,9 @@ struct Backend {
   virtual void copy(void* to, const void* from, int64_t bytes) = 0;  // Either may be the host's.
   virtual void zero(void* memory, int64_t bytes) = 0;
   // Raises each entry of the row-major `grid` to its group's largest magnitude.
-  virtual void find_max(const Task& task, uint32_t* grid) = 0;
-  // Stores the scale that takes each entry of `grid` to `qmax`.
-  virtual void make_scales(const Task& task, const uint32_t* grid, float qmax) = 0;
+  virtual void find_amax(const Task& task, uint32_t* grid) = 0;
+  // Stores the scale that takes each entry of `grid` to `largest_code`.
+  virtual void make_scales(const Task& task, const uint32_t* grid, float largest_code) = 0;
   virtual void encode(const Task& task) = 0;
   // `columns` has 1x32 groups and describes the transpose of the matrix at its `values`.
   // `rows`, if not null, has 1x32 groups too and describes that matrix as it lies.
@@ -42,10 +42,12 @@ std::vector<std::string> cpu_instruction_sets();
 void use_instruction_set(const std::string& name);
 // Writes the transpose of a rows x cols matrix whose rows are `pitch` items apart.
 void transpose(const void* in, void* out, int64_t rows, int64_t cols, int64_t pitch, Dtype dtype);
+// Copies `rows` rows of `width` bytes that lie `source_pitch` bytes apart, and closes the gaps.
+void copy_rows(void* to, const void* from, int64_t rows, int64_t width, int64_t source_pitch);
 // The bits of the largest magnitude among floats of any width. NaN counts as above infinity.
 uint64_t largest_magnitude(const void* floats, int64_t count, int item_bytes);
 // Adds the error of `actual` against `expected` to the report.
-void compare_values(const void* expected, Dtype expected_dtype, const void* actual,
+void compare_floats(const void* expected, Dtype expected_dtype, const void* actual,
                     Dtype actual_dtype, int64_t count, Report& report);
 
 struct CudaError : std::runtime_error {

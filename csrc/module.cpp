@@ -1,5 +1,5 @@
-// The Python module. Addresses cross as integers; fp8conv/kernels.py is the only caller that builds
-// tasks, and it answers for their sizes.
+// The Python module. Addresses cross as integers. Only fp8conv/kernels/ builds tasks, and it
+// answers for their sizes. scripts/stub writes fp8conv/_native.pyi from this.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/unique_ptr.h>
@@ -13,6 +13,7 @@
 
 namespace nb = nanobind;
 using namespace fp8conv;
+using namespace nb::literals;
 
 namespace {
 
@@ -29,6 +30,50 @@ struct Unlocked {
   }
   std::optional<nb::gil_scoped_release> released;
 };
+
+// A format, with what a task needs to work out its geometry. A side of 0 means the whole matrix.
+struct GroupedFormat {
+  Format format;
+  int64_t group_rows, group_cols, pad_to;
+};
+
+void init_format(GroupedFormat* self, Element element, ScaleType scale, Layout layout,
+                 int64_t group_rows, int64_t group_cols, int64_t pad_to, bool unsigned_codes,
+                 bool round_scales_down, bool ties_away, float lowest, float highest) {
+  Format format;
+  format.element = element;
+  format.scale = scale;
+  format.layout = layout;
+  format.round_scales_down = round_scales_down;
+  format.ties_away = ties_away ? 1 : 0;
+  format.code_offset = unsigned_codes ? 0x80 : 0;
+  format.lowest = lowest;
+  format.highest = highest;
+  *self = {format, group_rows, group_cols, pad_to};
+}
+
+void init_task(Task* task, const GroupedFormat& grouped, Dtype dtype, int64_t rows, int64_t cols,
+               uintptr_t values, uintptr_t codes, uintptr_t scales, uintptr_t report) {
+  if (rows < 1 || cols < 1) throw std::invalid_argument("a task must not be empty");
+  const int64_t pitch = ceil_div(cols, grouped.pad_to) * grouped.pad_to;
+  if (std::max(rows, pitch) > kMaxSide)
+    throw std::invalid_argument("a matrix must have fewer than 2,146,435,072 rows and columns");
+  task->format = grouped.format;
+  task->dtype = dtype;
+  task->rows = rows;
+  task->cols = cols;
+  task->pitch = pitch;
+  task->group_rows = grouped.group_rows ? std::min(grouped.group_rows, rows) : rows;
+  task->group_cols = grouped.group_cols ? std::min(grouped.group_cols, pitch) : pitch;
+  task->grid_rows = ceil_div(rows, task->group_rows);
+  task->grid_cols = ceil_div(pitch, task->group_cols);
+  task->values = at(values);
+  task->codes = at<uint8_t>(codes);
+  task->scales = at(scales);
+  task->report = at<Report>(report);
+  task->scale_source = ScaleSource::find;
+  task->measure = false;
+}
 
 void bind_task(nb::module_& m) {
   nb::enum_<Dtype>(m, "Dtype")
@@ -48,102 +93,111 @@ void bind_task(nb::module_& m) {
       .value("e8m0", ScaleType::e8m0);
   nb::enum_<Layout>(m, "Layout")
       .value("linear", Layout::linear)
-      .value("128x4", Layout::tiles128x4)
-      .value("8x4", Layout::tiles8x4);
+      .value("tiles128x4", Layout::tiles128x4)
+      .value("tiles8x4", Layout::tiles8x4);
+  nb::enum_<ScaleSource>(m, "ScaleSource")
+      .value("find", ScaleSource::find)
+      .value("from_amax", ScaleSource::from_amax)
+      .value("given", ScaleSource::given);
 
-  nb::class_<Format>(m, "Format")
-      .def("__init__", [](Format* self, Element element, ScaleType scale, Layout layout, bool floor,
-                          bool ties_away, bool biased, float lower, float upper) {
-        *self = {element, scale, layout, floor, ties_away, biased ? 0x80u : 0, lower, upper};
-      });
+  nb::class_<GroupedFormat>(m, "Format")
+      .def("__init__", init_format, nb::kw_only(), "element"_a, "scale"_a, "layout"_a,
+           "group_rows"_a, "group_cols"_a, "pad_to"_a, "unsigned_codes"_a, "round_scales_down"_a,
+           "ties_away"_a, "lowest"_a, "highest"_a);
 
   nb::class_<Task>(m, "Task")
-      .def("__init__",
-           [](Task* self, const Format& format, Dtype dtype, int64_t rows, int64_t cols,
-              int64_t pitch, int64_t group_rows, int64_t group_cols, uintptr_t values,
-              uintptr_t codes, uintptr_t scales, uintptr_t report, bool measure) {
-             if (rows < 1 || cols < 1 || pitch < cols) throw std::invalid_argument("empty task");
-             if (std::max(rows, pitch) > kLongestSide)
-               throw std::invalid_argument(
-                   "a matrix must have fewer than 2,146,435,072 rows and columns");
-             group_rows = group_rows ? std::min(group_rows, rows) : rows;  // 0 means all.
-             group_cols = group_cols ? std::min(group_cols, pitch) : pitch;
-             *self = {format,
-                      dtype,
-                      rows,
-                      cols,
-                      pitch,
-                      group_rows,
-                      group_cols,
-                      ceil_div(rows, group_rows),
-                      ceil_div(pitch, group_cols),
-                      at(values),
-                      at<uint8_t>(codes),
-                      at(scales),
-                      at<Report>(report),
-                      false,
-                      false,
-                      measure};
-           })
-      .def_rw("given", &Task::given)
-      .def_rw("fitted", &Task::fitted)
+      .def("__init__", init_task, "format"_a, "dtype"_a, "rows"_a, "cols"_a, "values"_a, "codes"_a,
+           "scales"_a, "report"_a)
+      .def_rw("scale_source", &Task::scale_source)
+      .def_rw("measure", &Task::measure)
       .def_prop_ro("groups", [](const Task& task) { return task.grid_rows * task.grid_cols; });
 }
 
 void bind_backend(nb::module_& m) {
   nb::class_<Backend>(m, "Backend")
-      .def("one_pass", &Backend::one_pass)
-      .def("zero", [](Backend& b, uintptr_t memory, int64_t bytes) { b.zero(at(memory), bytes); })
-      .def("find_max",
-           [](Backend& b, const Task& task, uintptr_t grid) {
-             const Unlocked unlocked(b);
-             b.find_max(task, at<uint32_t>(grid));
-           })
-      .def("make_scales", [](Backend& b, const Task& task, uintptr_t grid,
-                             float qmax) { b.make_scales(task, at<uint32_t>(grid), qmax); })
-      .def("encode",
-           [](Backend& b, const Task& task) {
-             const Unlocked unlocked(b);
-             b.encode(task);
-           })
+      .def("one_pass", &Backend::one_pass, "task"_a)
+      .def(
+          "zero", [](Backend& b, uintptr_t memory, int64_t bytes) { b.zero(at(memory), bytes); },
+          "memory"_a, "size"_a)
+      .def(
+          "find_amax",
+          [](Backend& b, const Task& task, uintptr_t grid) {
+            const Unlocked unlocked(b);
+            b.find_amax(task, at<uint32_t>(grid));
+          },
+          "task"_a, "grid"_a)
+      .def(
+          "make_scales",
+          [](Backend& b, const Task& task, uintptr_t grid, float largest_code) {
+            b.make_scales(task, at<uint32_t>(grid), largest_code);
+          },
+          "task"_a, "grid"_a, "largest_code"_a)
+      .def(
+          "encode",
+          [](Backend& b, const Task& task) {
+            const Unlocked unlocked(b);
+            b.encode(task);
+          },
+          "task"_a)
       .def(
           "encode_transposed",
           [](Backend& b, const Task& columns, const Task* rows) {
             const Unlocked unlocked(b);
             b.encode_transposed(columns, rows);
           },
-          nb::arg("columns"), nb::arg("rows").none())
-      .def("decode",
-           [](Backend& b, const Task& task) {
-             const Unlocked unlocked(b);
-             b.decode(task);
-           })
-      .def("compare",
-           [](Backend& b, const Task& task, float clip, float slack) {
-             const Unlocked unlocked(b);
-             b.compare(task, {clip, slack});
-           })
-      .def("smooth", [](Backend& b, const Task& task, uintptr_t smoothed, uintptr_t shift,
-                        uintptr_t factor, bool undo) {
-        const Unlocked unlocked(b);
-        b.smooth(task, at<float>(smoothed), at<float>(shift), at<float>(factor), undo);
-      });
+          "columns"_a, "rows"_a.none())
+      .def(
+          "decode",
+          [](Backend& b, const Task& task) {
+            const Unlocked unlocked(b);
+            b.decode(task);
+          },
+          "task"_a)
+      .def(
+          "compare",
+          [](Backend& b, const Task& task, float clip, float slack) {
+            const Unlocked unlocked(b);
+            b.compare(task, {clip, slack});
+          },
+          "task"_a, "clip"_a, "slack"_a)
+      .def(
+          "smooth",
+          [](Backend& b, const Task& task, uintptr_t smoothed, uintptr_t shift, uintptr_t factor,
+             bool undo) {
+            const Unlocked unlocked(b);
+            b.smooth(task, at<float>(smoothed), at<float>(shift), at<float>(factor), undo);
+          },
+          "task"_a, "smoothed"_a, "shift"_a, "factor"_a, "undo"_a);
 }
 
 void bind_queue(nb::module_& m) {
   nb::class_<Queue, Backend>(m, "Queue")
-      .def(nb::init<Backend&>(), nb::keep_alive<1, 2>())
-      .def("copy", [](Queue& q, uintptr_t to, uintptr_t from,
-                      int64_t bytes) { q.copy(at(to), at(from), bytes); })
-      .def("transpose",
-           [](Queue& q, uintptr_t in, uintptr_t out, int64_t rows, int64_t cols, int64_t pitch,
-              Dtype dtype) { q.transpose(at(in), at(out), rows, cols, pitch, dtype); })
-      .def("compare_values",
-           [](Queue& q, uintptr_t expected, Dtype expected_dtype, uintptr_t actual,
-              Dtype actual_dtype, int64_t count, uintptr_t report) {
-             q.compare_values(at(expected), expected_dtype, at(actual), actual_dtype, count,
-                              at<Report>(report));
-           })
+      .def(nb::init<Backend&>(), nb::keep_alive<1, 2>(), "inner"_a)
+      .def(
+          "copy",
+          [](Queue& q, uintptr_t to, uintptr_t from, int64_t bytes) {
+            q.copy(at(to), at(from), bytes);
+          },
+          "to"_a, "source"_a, "size"_a)
+      .def(
+          "copy_rows",
+          [](Queue& q, uintptr_t to, uintptr_t from, int64_t rows, int64_t width, int64_t pitch) {
+            q.copy_rows(at(to), at(from), rows, width, pitch);
+          },
+          "to"_a, "source"_a, "rows"_a, "width"_a, "source_pitch"_a)
+      .def(
+          "transpose",
+          [](Queue& q, uintptr_t to, uintptr_t from, int64_t rows, int64_t cols, int64_t pitch,
+             Dtype dtype) { q.transpose(at(from), at(to), rows, cols, pitch, dtype); },
+          "to"_a, "source"_a, "rows"_a, "cols"_a, "source_pitch"_a, "dtype"_a)
+      .def(
+          "compare_floats",
+          [](Queue& q, uintptr_t expected, Dtype expected_dtype, uintptr_t actual,
+             Dtype actual_dtype, int64_t count, uintptr_t report) {
+            q.compare_floats(at(expected), expected_dtype, at(actual), actual_dtype, count,
+                             at<Report>(report));
+          },
+          "expected"_a, "expected_dtype"_a, "actual"_a, "actual_dtype"_a, "count"_a, "report"_a)
       .def("wait", &Queue::wait, nb::call_guard<nb::gil_scoped_release>())
       .def("clear", &Queue::clear);
 }
@@ -157,28 +211,35 @@ NB_MODULE(_native, m) {
   bind_backend(m);
   bind_queue(m);
 
-  m.def("view", [](uintptr_t address, int64_t bytes) {
-    return nb::steal(PyMemoryView_FromMemory(at<char>(address), bytes, PyBUF_WRITE));
-  });
-  m.def("largest_magnitude", [](uintptr_t floats, int64_t count, int item_bytes) {
-    constexpr int64_t kWorthReleasing = 1 << 18;  // Fewer items take less time than the handover.
-    std::optional<nb::gil_scoped_release> released;
-    if (count >= kWorthReleasing) released.emplace();
-    return largest_magnitude(at(floats), count, item_bytes);
-  });
-  m.def("cpu_backend", cpu_backend);
+  m.def(
+      "view",
+      [](uintptr_t address, int64_t bytes) {
+        return nb::steal(PyMemoryView_FromMemory(at<char>(address), bytes, PyBUF_WRITE));
+      },
+      nb::sig("def view(address: int, size: int, /) -> memoryview"));
+  m.def(
+      "largest_magnitude",
+      [](uintptr_t floats, int64_t count, int item_bytes) {
+        constexpr int64_t kWorthReleasing = 1
+                                            << 18;  // Fewer items take less time than the handover.
+        std::optional<nb::gil_scoped_release> released;
+        if (count >= kWorthReleasing) released.emplace();
+        return largest_magnitude(at(floats), count, item_bytes);
+      },
+      "floats"_a, "count"_a, "item_bytes"_a);
+  m.def("cpu_backend", cpu_backend, "threads"_a);
   m.def("cpu_instruction_sets", cpu_instruction_sets);
-  m.def("use_instruction_set", use_instruction_set);
+  m.def("use_instruction_set", use_instruction_set, "name"_a);
 
   nb::exception<CudaError>(m, "CudaError", PyExc_RuntimeError);
-  m.def("cuda_backend", cuda::backend);
+  m.def("cuda_backend", cuda::backend, "device"_a, "stream"_a);
   m.def("cuda_device_count", cuda::device_count, unlocked);
-  m.def("cuda_device_name", cuda::device_name, unlocked);
-  m.def("cuda_start", cuda::start, unlocked);
-  m.def("cuda_create_stream", cuda::create_stream, unlocked);
-  m.def("cuda_destroy_stream", cuda::destroy_stream, unlocked);
-  m.def("cuda_allocate", cuda::allocate, unlocked);
-  m.def("cuda_release", cuda::release, unlocked);
-  m.def("cuda_pin", cuda::pin, unlocked);
-  m.def("cuda_unpin", cuda::unpin, unlocked);
+  m.def("cuda_device_name", cuda::device_name, unlocked, "device"_a);
+  m.def("cuda_start", cuda::start, unlocked, "device"_a);
+  m.def("cuda_create_stream", cuda::create_stream, unlocked, "device"_a);
+  m.def("cuda_destroy_stream", cuda::destroy_stream, unlocked, "stream"_a);
+  m.def("cuda_allocate", cuda::allocate, unlocked, "size"_a);
+  m.def("cuda_release", cuda::release, unlocked, "memory"_a);
+  m.def("cuda_pin", cuda::pin, unlocked, "host"_a, "size"_a);
+  m.def("cuda_unpin", cuda::unpin, unlocked, "host"_a);
 }

@@ -21,11 +21,11 @@ class Queue final : public Backend {
   void copy(void* to, const void* from, int64_t bytes) override {
     later(&Backend::copy, to, from, bytes);
   }
-  void find_max(const Task& task, uint32_t* grid) override {
-    later(&Backend::find_max, task, grid);
+  void find_amax(const Task& task, uint32_t* grid) override {
+    later(&Backend::find_amax, task, grid);
   }
-  void make_scales(const Task& task, const uint32_t* grid, float qmax) override {
-    later(&Backend::make_scales, task, grid, qmax);
+  void make_scales(const Task& task, const uint32_t* grid, float largest_code) override {
+    later(&Backend::make_scales, task, grid, largest_code);
   }
   void encode(const Task& task) override { later(&Backend::encode, task); }
   void decode(const Task& task) override { later(&Backend::decode, task); }
@@ -44,16 +44,20 @@ class Queue final : public Backend {
     later(&Backend::smooth, task, smoothed, shift, factor, undo);
   }
 
-  // On the CPU, between host addresses, whatever the backend.
+  // The next three run on the CPU and take host addresses, whatever the backend.
   void transpose(const void* in, void* out, int64_t rows, int64_t cols, int64_t pitch,
                  Dtype dtype) {
     calls_.push_back([=] { fp8conv::transpose(in, out, rows, cols, pitch, dtype); });
   }
 
-  void compare_values(const void* expected, Dtype expected_dtype, const void* actual,
+  void copy_rows(void* to, const void* from, int64_t rows, int64_t width, int64_t source_pitch) {
+    calls_.push_back([=] { fp8conv::copy_rows(to, from, rows, width, source_pitch); });
+  }
+
+  void compare_floats(const void* expected, Dtype expected_dtype, const void* actual,
                       Dtype actual_dtype, int64_t count, Report* report) {
     calls_.push_back([=] {
-      fp8conv::compare_values(expected, expected_dtype, actual, actual_dtype, count, *report);
+      fp8conv::compare_floats(expected, expected_dtype, actual, actual_dtype, count, *report);
     });
   }
 

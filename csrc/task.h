@@ -19,19 +19,32 @@ enum class ScaleType { f32, bf16, f16, pow2, e8m0 };
 enum class Layout { linear, tiles128x4, tiles8x4 };
 
 CONSTEXPR int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
-CONSTEXPR int size_of(Dtype dtype) { return dtype == Dtype::f32 ? 4 : 2; }
-CONSTEXPR float largest_code(Element e) {
-  return e == Element::e4m3 ? 448 : e == Element::e5m2 ? 57344 : e == Element::int8 ? 127 : 240;
+
+CONSTEXPR int size_of(Dtype dtype) {
+  switch (dtype) {
+    case Dtype::bf16:
+    case Dtype::f16: return 2;
+    case Dtype::f32: return 4;
+  }
+  return 0;
 }
 
+// How a matrix is stored, and the options for rounding it.
 struct Format {
   Element element;
   ScaleType scale;
   Layout layout;
-  bool floor;          // Power-of-two scales round down.
-  uint32_t ties_away;  // 1 or 0; int8 only.
-  uint32_t flip;       // 0x80 stores int8 codes as code + 128.
-  float lower, upper;  // Codes saturate here.
+  bool round_scales_down;  // For scales that are powers of two.
+  uint32_t ties_away;      // 1 if integer codes round ties away from zero, and else 0.
+  uint32_t code_offset;    // 0x80 if integer codes are stored unsigned, and else 0.
+  float lowest, highest;   // Codes saturate here.
+};
+
+// Where `encode` gets its scales.
+enum class ScaleSource {
+  find,       // It finds each group's amax, and stores the scale for that.
+  from_amax,  // They are stored already, and were made from these values' amax.
+  given,      // They are stored already, and may be anything.
 };
 
 // Bits of Report::flags.
@@ -52,7 +65,7 @@ struct Tolerance {
 
 // Rows and columns are counted in 32 bits, which keeps the CUDA kernels' indexing cheap. Offsets
 // are 64-bit.
-constexpr int64_t kLongestSide = (int64_t(1) << 31) - (1 << 20);
+constexpr int64_t kMaxSide = (int64_t(1) << 31) - (1 << 20);
 
 // One row-major matrix. Rows of codes are `pitch` long; the columns past `cols` count as zeros.
 struct Task {
@@ -61,28 +74,42 @@ struct Task {
   int64_t rows, cols, pitch;
   int64_t group_rows, group_cols, grid_rows, grid_cols;
   void* values;
-  uint8_t* codes;  // Null: compute the scales alone.
+  uint8_t* codes;  // If null, only the scales are computed.
   void* scales;
   Report* report;
-  bool given;    // Read the scales instead of computing them.
-  bool fitted;   // Given scales that were made from these values' maxima.
-  bool measure;  // Sum the error into the report.
+  ScaleSource scale_source;
+  bool measure;  // Add the error to the report.
+
+  CONSTEXPR bool finds_scales() const { return scale_source == ScaleSource::find; }
 };
 
-// Calls `f` with a run-time enum as a compile-time constant.
-template <auto... kValues, class T, class F>
-void dispatch(T value, F&& f) {
-  (void)((value == kValues && (f(std::integral_constant<T, kValues>{}), true)) || ...);
-}
+// The next functions call `f` with a run-time value as a compile-time constant. The build makes a
+// missing case an error, so a new enum value cannot be forgotten here.
+template <auto kValue>
+using Constant = std::integral_constant<decltype(kValue), kValue>;
 
 template <class F>
 void with_dtype(Dtype dtype, F&& f) {
-  dispatch<Dtype::bf16, Dtype::f16, Dtype::f32>(dtype, f);
+  switch (dtype) {
+    case Dtype::bf16: return f(Constant<Dtype::bf16>{});
+    case Dtype::f16: return f(Constant<Dtype::f16>{});
+    case Dtype::f32: return f(Constant<Dtype::f32>{});
+  }
 }
 
 template <class F>
 void with_element(Element element, F&& f) {
-  dispatch<Element::e4m3, Element::e5m2, Element::e4m3fnuz, Element::int8>(element, f);
+  switch (element) {
+    case Element::e4m3: return f(Constant<Element::e4m3>{});
+    case Element::e5m2: return f(Constant<Element::e5m2>{});
+    case Element::e4m3fnuz: return f(Constant<Element::e4m3fnuz>{});
+    case Element::int8: return f(Constant<Element::int8>{});
+  }
+}
+
+template <class F>
+void with_bool(bool value, F&& f) {
+  return value ? f(Constant<true>{}) : f(Constant<false>{});
 }
 
 template <class F>

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from fp8conv.commands.convert import dequantize, quantize
     from fp8conv.commands.inspect import inspect
     from fp8conv.commands.verify import verify
-    from fp8conv.models.calibrate import calibrate
+    from fp8conv.model.calibrate import calibrate
 
 __all__ = [
     "CheckError",
@@ -34,7 +34,7 @@ _HOMES = {
     "dequantize": "commands.convert",
     "inspect": "commands.inspect",
     "verify": "commands.verify",
-    "calibrate": "models.calibrate",
+    "calibrate": "model.calibrate",
 }
 
 if not TYPE_CHECKING:

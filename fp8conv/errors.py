@@ -39,18 +39,28 @@ class MachineError(Fp8convError):
     exit_status = 3
 
 
-def nearest(word: str, known: Iterable[str], count: int = 1) -> str:
-    """The entries of `known` that are most like `word`, for a message."""
+def nearest_words(word: str, known: Iterable[str], count: int) -> list[str]:
+    """The entries of `known` that are most like `word`."""
     import difflib
 
-    return ", ".join(difflib.get_close_matches(word, list(known), count, cutoff=0))
+    return difflib.get_close_matches(word, list(known), count, cutoff=0)
 
 
-def some(names: Iterable[str], most: int = 5) -> str:
+def nearest(word: str, known: Iterable[str], count: int = 1) -> str:
+    """The same, for a message."""
+    return ", ".join(nearest_words(word, known, count))
+
+
+def some(names: Iterable[str], shown: int = 5) -> str:
     """The first few names and how many more there are, for a message."""
     listed = list(names)
-    rest = f" and {len(listed) - most} more" if len(listed) > most else ""
-    return ", ".join(listed[:most]) + rest
+    rest = f" and {len(listed) - shown} more" if len(listed) > shown else ""
+    return ", ".join(listed[:shown]) + rest
+
+
+def counted(number: int, noun: str) -> str:
+    """Such as `1 shard` or `1,200 tensors`."""
+    return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
 def missing_extra(feature: str, extra: str) -> InputError:
@@ -72,8 +82,6 @@ def first_line(error: Exception) -> str:
 
 def printable(text: str) -> str:
     """`text` with the characters that would steer a terminal escaped. Names come from files."""
-    return (
-        text
-        if text.isprintable()
-        else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
-    )
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

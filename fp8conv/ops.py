@@ -7,21 +7,23 @@ A tensor of more than two dimensions is a stack of matrices, and one of fewer is
 
 import dataclasses
 import math
-from collections.abc import Iterator
 from functools import cache
-from itertools import repeat
 from typing import NamedTuple
 
 import torch
 from msgspec.structs import replace
 from torch import Tensor
 
-from fp8conv import _native, kernels
+from fp8conv.dialects import TARGETS
 from fp8conv.errors import InputError
-from fp8conv.kernels import Report, codec_for
-from fp8conv.recipe import load_recipe
-from fp8conv.reference import CODE_TYPES, SCALE_TYPES
-from fp8conv.scheme import Scheme
+from fp8conv.formats.method import AlreadyStored
+from fp8conv.formats.reference import CODE_DTYPES, SCALE_DTYPES
+from fp8conv.kernels import codec, floats
+from fp8conv.kernels.stacks import stack_of
+from fp8conv.kernels.torch_workspace import DTYPE_NAMES, Status, TorchWorkspace, in_memory
+from fp8conv.kernels.workspace import Matrix
+from fp8conv.recipes.recipe import load_recipe
+from fp8conv.recipes.scheme import Scheme
 
 __all__ = [
     "Quantized",
@@ -33,30 +35,6 @@ __all__ = [
     "fake_quantize",
     "quantize",
 ]
-
-_DTYPES = {torch.bfloat16: "BF16", torch.float16: "F16", torch.float32: "F32"}
-
-
-class Status:
-    """What the kernels reported, still on their device."""
-
-    def __init__(self, block: Tensor, index: int) -> None:
-        self._block, self._index = block, index
-        self.address = block.data_ptr() + index * kernels.REPORT_BYTES
-
-    @property
-    def flags(self) -> Tensor:
-        """An int32 scalar that is 0 if all was well."""
-        return self._block[self._index].view(torch.int32)[kernels.FLAGS_OFFSET // 4]
-
-    def read(self) -> Report:
-        """Wait, and return the flags and, after `measure=True`, the error figures."""
-        return Report.unpack(self._block[self._index].cpu().numpy().tobytes())
-
-    def check(self) -> None:
-        """Wait, and raise `InputError` if a flag was raised."""
-        if fault := self.read().fault:
-            raise InputError(f"the tensor {fault}")
 
 
 class Result(NamedTuple):
@@ -98,7 +76,7 @@ def quantize(
 
 def compute_scales(x: Tensor, scheme: Scheme | str = "fp8-channel") -> Result:
     """The scales that `quantize` would choose, without writing codes."""
-    found = _quantize(x, _resolve(scheme), None, None, False, with_codes=False)
+    found = _quantize(x, _resolve(scheme), None, None, measure=False, with_codes=False)
     assert found.status
     return Result(found.scales, found.status)
 
@@ -124,126 +102,32 @@ def fake_quantize(
 @cache
 def _resolve(scheme: Scheme | str) -> Scheme:
     if isinstance(scheme, str):
-        scheme = load_recipe(scheme).scheme
+        scheme = load_recipe(scheme, TARGETS).scheme
     if scheme.smoothing or isinstance(scheme.scale_from, str):
         raise InputError("ops reads no files: pass tensors as scales= and smoothing=")
     return scheme
 
 
-_STATUSES_AT_ONCE = 1024
-_unused_statuses: dict[tuple[torch.device, int | None], Iterator[Status]] = {}
-
-
-class _Place:
-    """The device and stream that a call runs on."""
-
-    def __init__(self, device: torch.device) -> None:
-        self.device, self.stream = device, None
-        if device.type == "cuda":
-            stream = self.stream = torch.cuda.current_stream(device).cuda_stream
-            self.backend = _native.cuda_backend(device.index, stream)
-        elif device.type == "cpu":
-            self.backend = _native.cpu_backend(torch.get_num_threads())
-        else:
-            raise InputError(f"tensors must be on the CPU or a CUDA device, not on {device}")
-
-    def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        return torch.empty(shape, dtype=dtype, device=self.device)
-
-    def status(self) -> Status:
-        """Statuses are zeroed many at a time, as one more launch per call would cost several
-        percent. A graph must zero its own, each time that it is replayed."""
-        capturing = self.stream is not None and torch.cuda.is_current_stream_capturing()
-        key = self.device, self.stream
-        if not capturing and (status := next(_unused_statuses.get(key, iter(())), None)):
-            return status
-        count = 1 if capturing else _STATUSES_AT_ONCE
-        block = self.empty((count, kernels.REPORT_BYTES), torch.uint8).zero_()
-        if not capturing:
-            _unused_statuses[key] = map(Status, repeat(block), range(1, count))
-        return Status(block, 0)
-
-    def scratch(self, size: int) -> int:
-        self._scratch = self.empty((size,), torch.uint8)
-        return self._scratch.data_ptr()
-
-    def expect(self, what: str, tensor: Tensor, count: int, *dtypes: torch.dtype) -> Tensor:
-        """`tensor`, contiguous, if kernels can safely read `count` items from it."""
-        if tensor.device != self.device or tensor.dtype not in dtypes or tensor.numel() != count:
-            raise InputError(
-                f"{what} must be {count} values of {dtypes[0]} on {self.device}, not "
-                f"{list(tensor.shape)} of {tensor.dtype} on {tensor.device}"
-            )
-        return _in_memory(tensor)
-
-
-class _Stack:
-    """A tensor's shape, as matrices that are stored in a scheme."""
-
-    def __init__(self, shape: tuple[int, ...], scheme: Scheme) -> None:
-        *self.batch, rows, cols = (1, 1, *shape)[-max(2, len(shape)) :]
-        self.scheme = scheme
-        self.rows, self.cols = (cols, rows) if scheme.column_major else (rows, cols)
-        self.codes_shape = (*self.batch, self.rows, scheme.pitch(self.cols))
-        self.scales_shape = (*self.batch, *scheme.scale_shape(self.rows, self.cols))
-
-    def tasks(
-        self, values: Tensor, codes: Tensor | None, scales: Tensor, status: Status, measure: bool
-    ) -> Iterator[_native.Task]:
-        """One task per matrix, or one for all where groups end with each matrix."""
-        scheme, rows, cols, count = self.scheme, self.rows, self.cols, math.prod(self.batch)
-        if not values.numel():
-            return
-        if count > 1 and not (scheme.column_major or scheme.also_columnwise):
-            if not scheme.row_step:
-                scheme = replace(scheme, group=(rows, scheme.extents[1] or scheme.pitch(cols)))
-            if rows % scheme.row_step == 0 and not scheme.column_major:
-                rows, count = rows * count, 1
-            else:
-                scheme = self.scheme
-        codec, dtype, report = codec_for(scheme), _DTYPES[values.dtype], status.address
-        for i in range(count):
-            at = [
-                0 if t is None else t.data_ptr() + i * (t.nbytes // count)
-                for t in (values, codes, scales)
-            ]
-            yield codec.task(dtype, rows, cols, at[0], at[1], at[2], report, measure)
-
-    def checked_scales(self, place: _Place, scales: Tensor) -> Tensor:
-        types = [SCALE_TYPES[self.scheme.scale]] + [torch.uint8] * (self.scheme.scale == "e8m0")
-        flat = place.expect("scales", scales, math.prod(self.scales_shape), *types)
-        if scales.dim() > 1 and self.scheme.scale_layout == "linear":
-            wanted = [n for n in self.scales_shape if n > 1]
-            if [n for n in scales.shape if n > 1] != wanted:
-                raise InputError(f"scales must have shape {list(self.scales_shape)}")
-        return flat.view(self.scales_shape)
-
-
-def _in_memory(tensor: Tensor) -> Tensor:
-    """The tensor with its values lying in order in memory, which is how kernels read them."""
-    if tensor.layout != torch.strided or tensor.is_nested:
-        raise InputError("tensors must be dense; call to_dense() or to_padded_tensor() first")
-    return tensor.resolve_neg().contiguous()  # torch may negate a tensor by only marking it.
-
-
 def _require_float(dtype: torch.dtype) -> None:
-    if dtype not in _DTYPES:
+    if dtype not in DTYPE_NAMES:
         raise InputError(f"values must be bfloat16, float16 or float32, not {dtype}")
 
 
-def _smooth(
-    place: _Place,
-    plain: Tensor,
-    smoothed: Tensor,
-    smoothing: tuple[Tensor, Tensor],
-    status: Status,
-    undo: bool,
-) -> None:
-    cols = plain.shape[-1] if plain.dim() else 1
-    shift, factor = (place.expect("smoothing", v.float(), cols, torch.float32) for v in smoothing)
-    rows = plain.reshape(-1, cols) if plain.numel() else plain
-    for task in _Stack(rows.shape, Scheme()).tasks(rows, None, rows, status, False):
-        place.backend.smooth(task, smoothed.data_ptr(), shift.data_ptr(), factor.data_ptr(), undo)
+def _as_rows(tensor: Tensor) -> Matrix:
+    cols = tensor.shape[-1] if tensor.dim() else 1
+    return Matrix(tensor.data_ptr(), tensor.numel() // cols, cols, DTYPE_NAMES[tensor.dtype])
+
+
+def _vectors(
+    workspace: TorchWorkspace, smoothing: tuple[Tensor, Tensor], cols: int
+) -> floats.SmoothingVectors:
+    checked = [workspace.checked("smoothing", v.float(), cols, torch.float32) for v in smoothing]
+    return floats.SmoothingVectors(*map(workspace.hold, checked))
+
+
+class _Prepared(NamedTuple):
+    result: Quantized
+    requests: list[codec.EncodeRequest]
 
 
 def _quantize(
@@ -255,65 +139,74 @@ def _quantize(
     with_codes: bool,
 ) -> Quantized:
     _require_float(x.dtype)
-    place, values = _Place(x.device), _in_memory(x)
-    backend, status = place.backend, place.status()
-    if smoothing:
-        plain, values = values, place.empty(x.shape, torch.float32)
-        _smooth(place, plain, values, smoothing, status, undo=False)
+    if scheme.also_columnwise and scales is not None:
+        raise InputError("one tensor cannot give the scales of both directions")
+    workspace, values = TorchWorkspace(x.device), in_memory(x)
+    status = workspace.new_status()
+    if smoothing and x.numel():
+        plain, smoothed = _as_rows(values), workspace.empty(x.shape, torch.float32)
+        vectors = _vectors(workspace, smoothing, plain.cols)
+        floats.smooth(workspace, plain, vectors, smoothed.data_ptr(), status.address)
+        values = smoothed
 
-    def prepare(scheme: Scheme, status: Status) -> tuple[Quantized, list[_native.Task]]:
-        stack = _Stack(x.shape, scheme)
-        codes = place.empty(stack.codes_shape if with_codes else (0, 0), CODE_TYPES[scheme.dtype])
+    def prepare(scheme: Scheme, status: Status) -> _Prepared:
+        format, method = scheme.format, scheme.method
+        stack = stack_of(x.shape, format, joinable=not scheme.also_columnwise)
         if scales is None:
-            stored = place.empty(stack.scales_shape, SCALE_TYPES[scheme.scale])
-            if stored.shape[-2:] != scheme.grid(stack.rows, stack.cols) or not x.numel():
-                backend.zero(stored.data_ptr(), stored.nbytes)
+            stored = workspace.empty(stack.scales_shape, SCALE_DTYPES[format.scales.type])
+            if not x.numel():
+                stored.view(torch.uint8).zero_()
         else:
-            stored = stack.checked_scales(place, scales)
-        tasks = list(stack.tasks(values, codes if with_codes else None, stored, status, measure))
-        for task in tasks:
-            task.given = scales is not None or scheme.scale_from is not None
-            if scales is None and isinstance(scheme.scale_from, int | float):
-                grid = place.empty((task.groups,), torch.float32).fill_(scheme.scale_from)
-                backend.make_scales(task, grid.data_ptr(), 1.0)
-        codes = codes.mT if scheme.column_major else codes
-        if x.dim() < 2 and with_codes and not scheme.column_major:
+            stored = stack.checked_scales(workspace, scales)
+            method = replace(method, scales=AlreadyStored())
+        codes_shape = stack.codes_shape if with_codes else (0, 0)
+        codes = workspace.empty(codes_shape, CODE_DTYPES[format.element])
+        requests = [
+            codec.EncodeRequest(
+                call.values, call.format, method, call.parts, status.address, measure=measure
+            )
+            for call in stack.calls(
+                values, codes if with_codes else None, stored, format.transposed
+            )
+        ]
+        if format.transposed:
+            codes = codes.mT
+        elif x.dim() < 2 and with_codes:
             codes = codes[0]
-        return Quantized(codes, stored, scheme, x.shape, x.dtype, smoothing, status), tasks
+        result = Quantized(codes, stored, scheme, x.shape, x.dtype, smoothing, status)
+        return _Prepared(result, requests)
 
-    result, tasks = prepare(scheme, status)
+    prepared = prepare(scheme, status)
     if scheme.also_columnwise:
-        if scales is not None:
-            raise InputError("one tensor cannot give the scales of both directions")
-        other = replace(scheme, group=(32, 1), also_columnwise=False)
-        result.columnwise, transposed = prepare(other, place.status())
-        for columns, rows in zip(transposed, tasks, strict=True):
-            backend.encode_transposed(columns, rows)
-    elif scheme.column_major:
-        for task in tasks:
-            backend.encode_transposed(task, None)
+        columnwise = prepare(scheme.columnwise(), workspace.new_status())
+        prepared.result.columnwise = columnwise.result
+        for rows, columns in zip(prepared.requests, columnwise.requests, strict=True):
+            codec.encode_both_ways(workspace, rows, columns)
     else:
-        for task in tasks:
-            codec_for(scheme).quantize(backend, task, place.scratch)
-    return result
+        for request in prepared.requests:
+            codec.encode(workspace, request)
+    return prepared.result
 
 
 def _dequantize(quantized: Quantized, dtype: torch.dtype, status: Status | None) -> Result:
     _require_float(dtype)
-    scheme, codes = quantized.scheme, quantized.codes
-    shape = codes.shape if quantized.shape is None else quantized.shape
-    place, stack = _Place(codes.device), _Stack(shape, scheme)
-    status = status or place.status()
-    codes = codes.mT if scheme.column_major else codes
-    codes = place.expect("codes", codes, math.prod(stack.codes_shape), CODE_TYPES[scheme.dtype])
-    scales = stack.checked_scales(place, quantized.scales)
+    format, codes = quantized.scheme.format, quantized.codes
+    shape = codes.shape if quantized.shape is None else tuple(quantized.shape)
+    workspace, stack = TorchWorkspace(codes.device), stack_of(shape, format)
+    status = status or workspace.new_status()
+    codes = codes.mT if format.transposed else codes
+    count = math.prod(stack.codes_shape)
+    codes = workspace.checked("codes", codes, count, CODE_DTYPES[format.element])
+    scales = stack.checked_scales(workspace, quantized.scales)
 
-    wide = torch.float32 if quantized.smoothing else dtype
-    values = place.empty((*stack.batch, stack.rows, stack.cols), wide)
-    for task in stack.tasks(values, codes, scales, status, False):
-        place.backend.decode(task)
-    values = (values.mT if scheme.column_major else values).reshape(shape)
-    if quantized.smoothing:
-        smoothed, values = values.contiguous(), place.empty(shape, dtype)
-        _smooth(place, values, smoothed, quantized.smoothing, status, undo=True)
+    smoothing = quantized.smoothing if count else None
+    values = workspace.empty(stack.values_shape, torch.float32 if smoothing else dtype)
+    for call in stack.calls(values, codes, scales):
+        codec.decode(workspace, call.format, call.parts, call.values, status.address)
+    values = (values.mT if format.transposed else values).reshape(shape)
+    if smoothing:
+        smoothed, values = workspace.hold(values.contiguous()), workspace.empty(shape, dtype)
+        plain = _as_rows(values)
+        vectors = _vectors(workspace, smoothing, plain.cols)
+        floats.undo_smoothing(workspace, smoothed, vectors, plain, status.address)
     return Result(values, status)

@@ -22,7 +22,7 @@ from transformers.models.auto import modeling_auto
 
 import fp8conv
 
-TABLE = Path(fp8conv.__file__).with_name("planning") / "renames.json"
+TABLE = Path(fp8conv.__file__).with_name("architectures") / "renames.json"
 ALL_HEADS = [
     table
     for name, table in vars(modeling_auto).items()

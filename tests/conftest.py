@@ -6,7 +6,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from fp8conv import _native
-from fp8conv.engine import jobs, pipeline
+from fp8conv.runtime import local, values
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
@@ -43,8 +43,8 @@ def every_device(request):
 def small_stripes(monkeypatch):
     """Tiny tensors then take the paths of huge ones: many stripes, and several bands."""
     for name in ("CPU_STRIPE", "GPU_STRIPE", "REMOTE_STRIPE"):
-        monkeypatch.setattr(pipeline, name, 8192)
-    monkeypatch.setattr(jobs, "LARGEST_BAND", 100_000)
+        monkeypatch.setattr(local, name, 8192)
+    monkeypatch.setattr(values, "MAX_BAND_BYTES", 100_000)
 
 
 @pytest.fixture(scope="session")

@@ -1,4 +1,4 @@
-"""What someone sees when the CUDA kernels cannot be built."""
+"""What someone sees when the kernels cannot be built."""
 
 import os
 import shutil
@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 
-TOOLKIT = Path(__file__).parents[1] / "csrc/cuda/toolkit.cmake"
+ROOT = Path(__file__).parents[1]
+TOOLKIT = ROOT / "csrc/cuda/toolkit.cmake"
 
 
 @pytest.mark.skipif(not shutil.which("cmake"), reason="needs CMake")
@@ -24,3 +25,17 @@ def test_an_nvcc_that_rejects_the_system_leads_to_the_cpu_build(tmp_path, named)
     assert result.returncode != 0
     assert "unsupported GNU version" in result.stdout
     assert "FP8CONV_CUDA=OFF" in result.stderr
+
+
+@pytest.mark.parametrize("enum", ["Element", "ScaleType", "Layout", "Dtype"])
+def test_a_type_without_its_rules_does_not_compile(tmp_path, enum):
+    assert "-Werror=switch" in (ROOT / "CMakeLists.txt").read_text()
+    shutil.copytree(ROOT / "csrc", tmp_path, dirs_exist_ok=True)
+    header, opening = tmp_path / "task.h", f"enum class {enum} {{"
+    header.write_text(header.read_text().replace(opening, f"{opening} forgotten,"))
+    command = ["c++", "-std=c++17", "-fsyntax-only", "-Werror=switch", "-DKERNELS=kernels_baseline"]
+    result = subprocess.run(
+        [*command, tmp_path / "cpu/kernels.cpp"], capture_output=True, text=True
+    )
+    assert result.returncode != 0
+    assert "forgotten" in result.stderr

@@ -19,8 +19,8 @@ import fp8conv
 from fp8conv.cli import progress
 from fp8conv.cli.report import heat_maps
 from fp8conv.commands.inspect import describe_entries
-from fp8conv.planning.layout import parse_size
-from fp8conv.recipe import built_in_recipes
+from fp8conv.plan.layout import parse_size
+from fp8conv.recipes.recipe import built_in_recipes
 
 NASTY = 'model.layers.0.<img src=x onerror="a()">\x1b[31m[bold]{{ 7*7 }}.up_proj.weight'
 
@@ -120,7 +120,7 @@ def test_without_a_gpu_cuda_is_an_error_and_auto_is_not(folder, monkeypatch):
     assert (result.returncode, result.stderr.startswith("error: no usable GPU: ")) == (3, True)
     assert re.fullmatch(r"fp8conv \S+\nCPU: \w+\nGPU: none usable: .+\n", run("--version").stdout)
     if not torch.cuda.is_available():
-        monkeypatch.setattr("fp8conv.engine.devices.GPU_PAYS_FROM", 1)
+        monkeypatch.setattr("fp8conv.runtime.devices.GPU_PAYS_FROM", 1)
         assert "no usable GPU" in fp8conv.quantize("in", "out").device
 
 

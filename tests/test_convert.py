@@ -31,9 +31,13 @@ from tensors import assert_same_bytes, awkward, raw, weights
 from test_kernels import SCHEMES, schemes
 
 import fp8conv
-from fp8conv import InputError, ops, reference
-from fp8conv.recipe import built_in_recipes, load_recipe
-from fp8conv.scheme import Scheme
+from fp8conv import InputError, ops
+from fp8conv.dialects import TARGETS
+from fp8conv.formats import reference
+from fp8conv.formats.format import FP8_PER_TENSOR
+from fp8conv.formats.method import Method
+from fp8conv.recipes.recipe import built_in_recipes, load_recipe
+from fp8conv.recipes.scheme import Scheme
 
 ENGINE_RECIPES = [
     name for name in built_in_recipes() if not name.startswith(("comfyui", "diffusers"))
@@ -67,7 +71,7 @@ def check_round_trip(folder, tensors, scheme, device, shards=1, **options):
             assert_same_bytes(written[name], x)
             continue
         expected = ops.quantize(x, scheme, measure=True)
-        codes = expected.codes.mT if scheme.column_major else expected.codes
+        codes = expected.codes.mT if scheme.format.transposed else expected.codes
         assert written[name].shape == codes.shape
         assert_same_bytes(written[name], codes, name)
         assert_same_bytes(written[f"{name}_scale"], expected.scales, f"{name} scales")
@@ -117,7 +121,7 @@ def test_random_checkpoints_recipes_and_shardings(
 
 @pytest.mark.parametrize("recipe", ENGINE_RECIPES)
 def test_built_in_recipes_write_the_references_bytes(tmp_path, recipe, device, small_stripes):
-    tensors, scheme = model_tensors(), load_recipe(recipe).scheme
+    tensors, scheme = model_tensors(), load_recipe(recipe, TARGETS).scheme
     summary = fp8conv.quantize(
         save(tmp_path / "in", shards=3), tmp_path / "out", recipe, device=device
     )
@@ -128,7 +132,7 @@ def test_built_in_recipes_write_the_references_bytes(tmp_path, recipe, device, s
         if "_proj" not in name:
             assert_same_bytes(written.pop(name), x, name)
         elif "down" in name or scheme.group != "tensor":  # The others share their scales.
-            codes, scales = reference.quantize(x, scheme)
+            codes, scales = reference.quantize(x, scheme.format, scheme.method)
             if recipe == "int8-weight-only":
                 assert written[f"{name}_shape"].tolist() == list(x.shape)
                 assert_same_bytes(
@@ -137,7 +141,7 @@ def test_built_in_recipes_write_the_references_bytes(tmp_path, recipe, device, s
             else:
                 assert_same_bytes(written[name], codes, name)
             stored = written[f"{name}_scale" + "_inv" * ("block" in recipe)]
-            assert_same_bytes(stored, reference.lay_out(scales, scheme), name)
+            assert_same_bytes(stored, reference.lay_out(scales, scheme.format), name)
     assert_verifies(tmp_path / "out", tmp_path / "in", device)
 
 
@@ -190,7 +194,7 @@ def test_fused_layers_share_one_scale_across_shards(tmp_path, config, device, sm
         amax = max(x.float().abs().max() for n, x in tensors.items() if any(m in n for m in marks))
         names = [n for n in written if n.endswith("weight") and any(m in n for m in marks)]
         assert {written[f"{name}_scale"].item() for name in names} == {(amax / 448).item()}
-    codes, _ = reference.quantize(tensors[K], Scheme(group="tensor"), written[f"{K}_scale"][None])
+    codes, _ = reference.quantize(tensors[K], FP8_PER_TENSOR, Method(), written[f"{K}_scale"][None])
     assert_same_bytes(written[K], codes)
     assert_verifies(tmp_path / "out", source, device)
 
@@ -421,7 +425,7 @@ def test_real_weights_give_the_same_bytes_on_any_device_and_workers(
 def test_auto_takes_the_gpu_only_for_a_large_job(tmp_path, monkeypatch):
     source = save(tmp_path / "in")
     assert "too small" in fp8conv.quantize(source, tmp_path / "small").device
-    monkeypatch.setattr("fp8conv.engine.devices.GPU_PAYS_FROM", 1)
+    monkeypatch.setattr("fp8conv.runtime.devices.GPU_PAYS_FROM", 1)
     assert fp8conv.quantize(source, tmp_path / "large").device.startswith("cuda:0 (")
     with pytest.raises(fp8conv.MachineError, match="there is no cuda:99"):
         fp8conv.quantize(source, tmp_path / "none", device="cuda:99")

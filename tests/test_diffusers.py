@@ -105,7 +105,7 @@ def test_a_folder_is_refused_the_default_recipe_and_dequantizes_to_diffusers_fil
 def test_a_class_that_diffusers_loads_from_no_single_file_is_refused(tmp_path):
     from diffusers.loaders.single_file_model import SINGLE_FILE_LOADABLE_CLASSES
 
-    from fp8conv.targets.diffusers import WITHOUT_SINGLE_FILES
+    from fp8conv.dialects.diffusers import WITHOUT_SINGLE_FILES
 
     assert not WITHOUT_SINGLE_FILES & SINGLE_FILE_LOADABLE_CLASSES.keys()
     model = diffusers.PixArtTransformer2DModel(**WIDE, num_layers=1, cross_attention_dim=64)

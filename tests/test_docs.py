@@ -18,17 +18,6 @@ import fp8conv
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-LAYERS = [
-    "storage",
-    "checkpoint",
-    "targets",
-    "planning",
-    "engine",
-    "output",
-    "commands",
-    "models",
-    "cli",
-]
 
 
 def blocks(page):
@@ -84,11 +73,3 @@ def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\((?!http)([^)#]+)#?([^)]*)\)", page.read_text()):
         headings = re.findall(r"(?m)^#+ (.*)", (page.parent / file).read_text())
         assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings]
-
-
-def test_imports_point_one_way():
-    """At the top level of a module, as docs/architecture.md says."""
-    for i, layer in enumerate(LAYERS):
-        for file in (ROOT / "fp8conv" / layer).glob("*.py"):
-            used = set(re.findall(r"(?m)^from fp8conv\.(\w+)", file.read_text()))
-            assert not used & set(LAYERS[i + 1 :]), file

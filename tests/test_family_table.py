@@ -9,14 +9,15 @@ from architectures import MODEL_TYPES, saved_tensors, skeleton
 from compressed_tensors.utils import is_match
 
 from fp8conv import InputError
+from fp8conv.architectures.families import Family
+from fp8conv.architectures.names import fold
+from fp8conv.architectures.structure import Structure
 from fp8conv.checkpoint.header import Tensor
 from fp8conv.checkpoint.weights import Weight
-from fp8conv.commands.checks.structure import Structure
-from fp8conv.planning.families import Family, fold
-from fp8conv.planning.quantize import layers_of
-from fp8conv.planning.selection import select
-from fp8conv.recipe import Recipe, Rule
-from fp8conv.targets import TARGETS
+from fp8conv.dialects import TARGETS
+from fp8conv.plan.layers import layers_of
+from fp8conv.plan.selection import select
+from fp8conv.recipes.recipe import Recipe, Rule
 
 TARGET = TARGETS["compressed-tensors"]
 PARTS = 8
@@ -32,12 +33,12 @@ def faults(model):
     family = Family(model.config.to_dict() | {"architectures": [type(model).__name__]})
     found = [problem.text for problem in Structure(weights, family).problems()]
     try:
-        choices = select(weights, family, Recipe(), TARGET)
+        decisions = select(weights, family, Recipe(), TARGET)
     except InputError as error:
         assert "nothing to quantize" in str(error)
         return found or None
-    found += loading_faults(model, saved, family, choices, Recipe())
-    first = next(choice.module for choice in choices if choice.scheme)
+    found += loading_faults(model, saved, family, decisions, Recipe())
+    first = next(decision.module for decision in decisions if decision.scheme)
     if layer := re.match(r"(.*?\.)?\d+\.", first):
         recipe = Recipe(rules=(Rule(f"{layer[0]}**", keep=True),))
         with contextlib.suppress(InputError):  # It may be the only layer.
@@ -47,21 +48,21 @@ def faults(model):
     return sorted(set(map(fold, found)))
 
 
-def loading_faults(model, saved, family, choices, recipe):
+def loading_faults(model, saved, family, decisions, recipe):
     modules, quantized = dict(model.named_modules(remove_duplicate=False)), set()
-    for choice in choices:
-        if choice.scheme and not choice.stack:
-            name = (saved[choice.weight.name].name_in_memory or "").removesuffix(".weight")
+    for decision in decisions:
+        if decision.scheme and not decision.is_stack:
+            name = (saved[decision.weight.name].name_in_memory or "").removesuffix(".weight")
             quantized.add(name)
             kind = type(modules[name])
-            if not name and ".experts." not in choice.module:
-                yield f"{choice.module} is split or merged on loading"
+            if not name and ".experts." not in decision.module:
+                yield f"{decision.module} is split or merged on loading"
             elif name and kind is not torch.nn.Linear and kind.__name__ != "FalconLinear":
-                yield f"{choice.module} is a {kind.__name__}"
-            elif name not in ("", choice.module, *family.renames.of(choice.module)):
-                yield f"{choice.module} becomes {name}: run scripts/renames.py"
-    split = any(choice.stack and choice.scheme for choice in choices)
-    ignore = TARGET.config(layers_of(choices, family, recipe, split))["ignore"]
+                yield f"{decision.module} is a {kind.__name__}"
+            elif name not in ("", decision.module, *family.renames.of(decision.module)):
+                yield f"{decision.module} becomes {name}: run scripts/renames.py"
+    layers = layers_of(decisions, family, recipe.activations, has_modules_json=False)
+    ignore = TARGET.quantization_config(layers)["ignore"]
     exact, patterns = set(ignore), [entry for entry in ignore if entry.startswith("re:")]
     for name, module in modules.items():
         if isinstance(module, torch.nn.Linear) and ".experts." not in name:

@@ -8,7 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tensors import assert_same_bytes, awkward, every_finite, weights
 
-from fp8conv import InputError, kernels, ops, reference
+from fp8conv import InputError, ops
+from fp8conv.formats import reference
+from fp8conv.kernels import report as flags
 from fp8conv.ops import Scheme
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
@@ -38,31 +40,35 @@ SHAPES = [(1, 1), (1, 33), (7, 5), (130, 257), (576, 256), (40, 4100), (3, 33000
 
 def check(x, scheme, device, scales=None):
     """Codes, scales, decoded values and error figures all equal the reference's, or both refuse."""
-    stored = x.T if scheme.column_major else x
-    laid_out = None if scales is None else reference.lay_out(scales, scheme).to(device)
+    stored = x.T if scheme.format.transposed else x
+    laid_out = None if scales is None else reference.lay_out(scales, scheme.format).to(device)
     plain, measured = (
         ops.quantize(x.to(device), scheme, scales=laid_out, measure=m) for m in (False, True)
     )
     try:
-        codes, grid = reference.quantize(stored, scheme, scales)
+        codes, grid = reference.quantize(stored, scheme.format, scheme.method, scales)
     except ValueError:
-        assert plain.status.read().flags == measured.status.read().flags == kernels.OVERFLOW
+        assert plain.status.read().flags == measured.status.read().flags == flags.OVERFLOW
         return
     for result in (plain, measured):
         result.status.check()
-        assert_same_bytes(result.scales, reference.lay_out(grid, scheme), f"scales, {scheme}")
-        assert_same_bytes(result.codes, codes.T if scheme.column_major else codes, f"{scheme}")
+        assert_same_bytes(
+            result.scales, reference.lay_out(grid, scheme.format), f"scales, {scheme}"
+        )
+        assert_same_bytes(result.codes, codes.T if scheme.format.transposed else codes, f"{scheme}")
 
-    decoded = reference.dequantize(codes, grid, scheme, stored.shape[1])
+    decoded = reference.dequantize(codes, grid, scheme.format, stored.shape[1])
     for dtype in DTYPES:
-        expected = (decoded.T if scheme.column_major else decoded).to(dtype)
+        expected = (decoded.T if scheme.format.transposed else decoded).to(dtype)
         values, status = ops.dequantize(plain, dtype)
         assert_same_bytes(values, expected, f"{dtype}, {scheme}")
-        assert int(status.flags) == (0 if expected.isfinite().all() else kernels.OVERFLOW)
+        assert int(status.flags) == (0 if expected.isfinite().all() else flags.OVERFLOW)
 
     report, error = measured.status.read(), decoded.double() - stored.double()
-    v = stored.float() / reference.spread(grid, scheme, *stored.shape)
-    low, high = (bound * (1 + 2**-20) for bound in scheme.limits)
+    v = stored.float() / reference.spread(grid, scheme.format, *stored.shape)
+    low, high = (
+        bound * (1 + 2**-20) for bound in scheme.method.rounding.limits(scheme.format.element)
+    )
     assert report.clipped == ((v < low) | (v > high)).sum()
     assert report.underflowed == ((codes[:, : v.shape[1]].float() == 0) & (stored != 0)).sum()
     if stored.abs().max().item() > 2.0**-60 and 1e-6 < v.abs().max() < 1e9:
@@ -103,7 +109,7 @@ def test_given_scales_of_any_size_divide_exactly(element, group, every_device):
     x = torch.where(x.abs() < 1e38, x, 0)
     scheme = Scheme(dtype=element, group=group)
     for scale in (2.0**-149, 2.0**-126, 3e-20, 0.1, 1 / 3, 1, 2 - 2.0**-23, 7e30, 3e38):
-        check(x, scheme, every_device, torch.full(scheme.grid(*x.shape), float(scale)))
+        check(x, scheme, every_device, torch.full(scheme.format.grid(*x.shape), float(scale)))
 
 
 @pytest.mark.parametrize("ties", ["even", "away"])
@@ -207,14 +213,18 @@ def test_every_scale_byte_against_every_code_byte(every_device):
     quantized = ops.Quantized(codes, every[:, None].repeat(1, 8), Scheme(**MX))
     values, status = ops.dequantize(quantized, torch.float32)
     torch.testing.assert_close(values.cpu(), table.float(), rtol=0, atol=0, equal_nan=True)
-    assert int(status.flags) == kernels.BAD_CODE | kernels.BAD_SCALE | kernels.OVERFLOW
+    assert int(status.flags) == flags.BAD_CODE | flags.BAD_SCALE | flags.OVERFLOW
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("scheme", SCHEMES, ids=str)
 def test_the_reference_is_the_same_on_cuda(scheme):
     x = awkward(130, 257, torch.bfloat16)
-    pairs = zip(reference.quantize(x.cuda(), scheme), reference.quantize(x, scheme), strict=True)
+    pairs = zip(
+        reference.quantize(x.cuda(), scheme.format, scheme.method),
+        reference.quantize(x, scheme.format, scheme.method),
+        strict=True,
+    )
     for on_gpu, on_cpu in pairs:
         assert_same_bytes(on_gpu, on_cpu)
 

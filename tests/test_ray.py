@@ -14,7 +14,7 @@ from checkpoints import UP, flip_bit, model_tensors, save, snapshot
 
 import fp8conv
 from fp8conv import InputError, MachineError
-from fp8conv.engine.local_ray import LOOPBACK, offline_environment
+from fp8conv.runtime.local_ray import LOOPBACK, offline_environment
 
 pytestmark = pytest.mark.xdist_group("ray")
 SMALL = {"max_shard_size": "100kB"}  # Parts q from k and v, and gate from up.
@@ -135,7 +135,7 @@ def test_unfit_workers_are_reported_at_the_start(tmp_path, address, monkeypatch)
         fp8conv.quantize(source, "/proc/self/cwd/out", ray=address)
     with pytest.raises(MachineError, match="has no GPUs"):
         fp8conv.quantize(source, tmp_path / "out", ray=address, device="cuda")
-    monkeypatch.setattr("fp8conv.engine.cluster.VERSION", "9.9")
+    monkeypatch.setattr("fp8conv.runtime.cluster.VERSION", "9.9")
     with pytest.raises(InputError, match=r"has fp8conv \S+; install fp8conv 9\.9"):
         fp8conv.quantize(source, tmp_path / "out", ray=address)
     assert os.listdir(tmp_path / "out") == []
@@ -144,7 +144,7 @@ def test_unfit_workers_are_reported_at_the_start(tmp_path, address, monkeypatch)
 def test_gpus_that_we_cannot_use_leave_auto_on_the_cpu(tmp_path):
     script = """
 import pathlib, sys, ray, fp8conv
-from fp8conv.engine.local_ray import LOOPBACK, offline_environment
+from fp8conv.runtime.local_ray import LOOPBACK, offline_environment
 with offline_environment(pathlib.Path(sys.argv[3])):
     ray.init("local", num_gpus=1, include_dashboard=False, _node_ip_address=LOOPBACK)
 print(fp8conv.quantize(*sys.argv[1:3], ray="auto").device)

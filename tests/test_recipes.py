@@ -11,8 +11,10 @@ from hypothesis import strategies as st
 
 from fp8conv import InputError
 from fp8conv.cli.text import schema_text
-from fp8conv.recipe import Recipe, Rule, built_in_recipes, compile_pattern, load_recipe
-from fp8conv.scheme import Scheme
+from fp8conv.dialects import TARGETS
+from fp8conv.recipes.patterns import Pattern
+from fp8conv.recipes.recipe import Recipe, Rule, built_in_recipes, load_recipe
+from fp8conv.recipes.scheme import Scheme
 
 CLEAN = "scheme:\n  dtype: e4m3\n  group: [128, 128]\n  scale_from: 0.0001\n"
 
@@ -21,7 +23,7 @@ CLEAN = "scheme:\n  dtype: e4m3\n  group: [128, 128]\n  scale_from: 0.0001\n"
 def read(tmp_path):
     def read(text):
         (tmp_path / "r.yaml").write_bytes(text if isinstance(text, bytes) else text.encode())
-        return load_recipe(tmp_path / "r.yaml")
+        return load_recipe(tmp_path / "r.yaml", TARGETS)
 
     return read
 
@@ -70,6 +72,7 @@ def test_patterns_stay_text_and_anchors_work(read):
             "scheme: {dtype: fp8}",
             "line 1: dtype must be one of e4m3, e4m3fnuz, e5m2, int8, not 'fp8'",
         ),
+        ("\ntarget: vllm", "line 2: target must be one of compressed-tensors, deepseek"),
         ("scheme: {group: 128}", "group must be .*row.* or a pair"),
         ("scheme: {group: [0, 32]}", "from 1 to 65536"),
         ("scheme: {scale_from: -1}", "positive number"),
@@ -101,7 +104,7 @@ def test_mistakes_are_named_with_their_place(read, text, message):
 
 def test_an_unknown_name_gets_the_nearest():
     with pytest.raises(InputError, match="nearest built-in is fp8-block,"):
-        load_recipe("fp8_block")
+        load_recipe("fp8_block", TARGETS)
 
 
 @pytest.mark.parametrize("name", built_in_recipes())
@@ -128,9 +131,9 @@ def test_patterns_agree_with_their_definition(pattern, name):
             and matches(pattern[1:], name[1:])
         )
 
-    found = compile_pattern(".".join(pattern)).match(".".join(name) + ".")
+    found = Pattern(".".join(pattern)).matches(".".join(name))
     assert bool(found) == matches(pattern, name)
 
 
 def test_a_pattern_of_many_stars_does_not_backtrack():
-    assert not compile_pattern("**." * 40 + "*a" * 40 + "b").match("a." * 60 + "a" * 200 + ".")
+    assert not Pattern("**." * 40 + "*a" * 40 + "b").matches("a." * 60 + "a" * 200)

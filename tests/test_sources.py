@@ -16,7 +16,8 @@ from tensors import weights
 import fp8conv
 from fp8conv import InputError
 from fp8conv.checkpoint.header import BITS
-from fp8conv.recipe import load_recipe
+from fp8conv.dialects import TARGETS
+from fp8conv.recipes.recipe import load_recipe
 
 SHARD, INDEX = "model-00002-of-00003.safetensors", "model.safetensors.index.json"
 POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 135\n"
@@ -88,7 +89,7 @@ def test_bad_input_is_refused_before_anything_is_written(tmp_path, message):
 
 
 def test_too_many_tensors(tmp_path, monkeypatch):
-    monkeypatch.setattr("fp8conv.checkpoint.source.MOST_TENSORS", 20)
+    monkeypatch.setattr("fp8conv.checkpoint.source.MAX_TENSORS", 20)
     with pytest.raises(InputError, match="more than the limit of 20 tensors"):
         fp8conv.inspect(save(tmp_path / "in", shards=3))
 
@@ -303,6 +304,6 @@ RECIPE = {
 def test_fuzzed_recipes_end_in_a_recipe_or_an_input_error(converted, data):
     (converted / "r.yaml").write_bytes(mutate(json.dumps(RECIPE).encode(), data.draw))
     try:
-        assert load_recipe(converted / "r.yaml").scheme.scale_bytes(3, 3) > 0
+        assert load_recipe(converted / "r.yaml", TARGETS).scheme.format.byte_ranges(range(3), 3) > 0
     except InputError as error:
         assert "r.yaml" in str(error)

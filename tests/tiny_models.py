@@ -9,7 +9,7 @@ from architectures import configs_in
 
 import fp8conv
 
-SAMPLE = Path(fp8conv.__file__).with_name("models") / "sample.txt"
+SAMPLE = Path(fp8conv.__file__).with_name("model") / "sample.txt"
 TEXT = {
     "hidden_size": 256,
     "intermediate_size": 384,

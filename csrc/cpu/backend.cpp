@@ -54,19 +54,19 @@ class Cpu final : public Backend {
 
   void zero(void* memory, int64_t bytes) override { memset(memory, 0, bytes); }
 
-  void find_max(const Task& task, uint32_t* grid) override {
-    split(task, 1, [&](auto& part, auto a, auto b) { kernels->find_max(part, a, b, grid); });
+  void find_amax(const Task& task, uint32_t* grid) override {
+    split(task, 1, [&](auto& part, auto a, auto b) { kernels->find_amax(part, a, b, grid); });
   }
 
-  void make_scales(const Task& task, const uint32_t* grid, float qmax) override {
+  void make_scales(const Task& task, const uint32_t* grid, float largest_code) override {
     uint32_t& flags = task.report->flags;
     for (int64_t row = 0; row < task.grid_rows; ++row)
       for (int64_t col = 0; col < task.grid_cols; ++col)
-        store_scale(task, row, col, choose_scale(*grid++, qmax, task.format, flags));
+        store_scale(task, row, col, choose_scale(*grid++, largest_code, task.format, flags));
   }
 
   void encode(const Task& task) override {
-    split(task, task.given ? 1 : task.group_rows, kernels->encode);
+    split(task, task.finds_scales() ? task.group_rows : 1, kernels->encode);
   }
 
   void encode_transposed(const Task& columns, const Task* rows) override {
@@ -79,7 +79,7 @@ class Cpu final : public Backend {
         const int64_t count = std::min(kStrip, last - top);
         kernels->transpose(static_cast<char*>(columns.values) + top * item, strip.data(),
                            columns.cols, count, columns.rows, columns.dtype);
-        // Placed so that row `top` of the matrix is the strip's first.
+        // Move the base address back, so that row `top` of the matrix is the strip's first row.
         part.values = reinterpret_cast<void*>(uintptr_t(strip.data()) - top * row_bytes);
         kernels->encode(part, top, top + count);
       }
@@ -139,7 +139,10 @@ std::vector<std::string> cpu_instruction_sets() {
 
 void use_instruction_set(const std::string& name) {
   for (const InstructionSet& set : supported())
-    if (set.first == name) return void(kernels = set.second);
+    if (set.first == name) {
+      kernels = set.second;
+      return;
+    }
   throw std::invalid_argument("this processor does not run " + name);
 }
 
@@ -147,13 +150,19 @@ void transpose(const void* in, void* out, int64_t rows, int64_t cols, int64_t pi
   kernels->transpose(in, out, rows, cols, pitch, dtype);
 }
 
+void copy_rows(void* to, const void* from, int64_t rows, int64_t width, int64_t source_pitch) {
+  for (int64_t row = 0; row < rows; ++row)
+    memcpy(static_cast<char*>(to) + row * width,
+           static_cast<const char*>(from) + row * source_pitch, width);
+}
+
 uint64_t largest_magnitude(const void* floats, int64_t count, int item_bytes) {
   return kernels->largest_magnitude(floats, count, item_bytes);
 }
 
-void compare_values(const void* expected, Dtype expected_dtype, const void* actual,
+void compare_floats(const void* expected, Dtype expected_dtype, const void* actual,
                     Dtype actual_dtype, int64_t count, Report& report) {
-  kernels->compare_values(expected, expected_dtype, actual, actual_dtype, count, report);
+  kernels->compare_floats(expected, expected_dtype, actual, actual_dtype, count, report);
 }
 
 }  // namespace fp8conv

@@ -10,7 +10,7 @@ namespace {
 constexpr int kRun = 2048;  // Columns at a time: the arrays of one run stay in the L1 cache.
 
 template <Dtype D>
-using Bits = typename Wide<D>::Bits;
+using Bits = typename FloatType<D>::Bits;
 
 template <Dtype D>
 Bits<D>* values_at(const Task& task, int64_t row, int64_t col) {
@@ -41,9 +41,9 @@ void for_each_block(const Task& task, int64_t first, int64_t last, int64_t width
 
 template <Dtype D>
 INLINE Bits<D> largest(const Bits<D>* x, int64_t count) {
-  Bits<D> most = 0;
-  for (int64_t i = 0; i < count; ++i) most = greater<Bits<D>>(most, x[i] & Wide<D>::kMask);
-  return most;
+  Bits<D> amax = 0;
+  for (int64_t i = 0; i < count; ++i) amax = greater<Bits<D>>(amax, x[i] & FloatType<D>::kMask);
+  return amax;
 }
 
 // The maxima, as float bits, of the groups in columns [col, col + count). Returns their number.
@@ -53,12 +53,12 @@ int block_maxima(const Task& task, int64_t top, int64_t bottom, int64_t col, int
   const int64_t size = task.group_cols, real = real_columns(task, col, count);
   const int groups = int(ceil_div(count, size));
   const Bits<D>* x = values_at<D>(task, top, col);
-  const auto widen = [](Bits<D> bits) { return to_bits(Wide<D>::widen(bits)); };
+  const auto widen = [](Bits<D> bits) { return to_bits(FloatType<D>::widen(bits)); };
   if (groups == 1) {
-    Bits<D> most = 0;
+    Bits<D> amax = 0;
     for (int64_t row = 0; row < bottom - top; ++row)
-      most = greater(most, largest<D>(x + row * task.cols, real));
-    maxima[0] = widen(most);
+      amax = greater(amax, largest<D>(x + row * task.cols, real));
+    maxima[0] = widen(amax);
     return 1;
   }
   alignas(64) Bits<D> columns[kRun];
@@ -66,20 +66,20 @@ int block_maxima(const Task& task, int64_t top, int64_t bottom, int64_t col, int
     memset(columns, 0, sizeof columns);
     for (int64_t row = top; row < bottom; ++row, x += task.cols)
       for (int i = 0; i < real; ++i)
-        columns[i] = greater<Bits<D>>(columns[i], x[i] & Wide<D>::kMask);
+        columns[i] = greater<Bits<D>>(columns[i], x[i] & FloatType<D>::kMask);
     x = columns;
   }
   int group = 0;
   if (size == 32)  // A constant length unrolls.
     for (; group < real / 32; ++group) maxima[group] = widen(largest<D>(x + group * 32, 32));
   if (size == 1)
-    for (; group < real; ++group) maxima[group] = widen(x[group] & Wide<D>::kMask);
+    for (; group < real; ++group) maxima[group] = widen(x[group] & FloatType<D>::kMask);
   for (; group < groups; ++group)
     maxima[group] = widen(largest<D>(x + group * size, lesser(size, real - group * size)));
   return groups;
 }
 
-void find_max(const Task& task, int64_t first, int64_t last, uint32_t* grid) {
+void find_amax(const Task& task, int64_t first, int64_t last, uint32_t* grid) {
   with_dtype(task.dtype, [&](auto d) {
     for_each_block(task, first, last, task.cols, [&](auto top, auto bottom, auto col, int count) {
       uint32_t maxima[kRun];
@@ -97,12 +97,12 @@ void find_max(const Task& task, int64_t first, int64_t last, uint32_t* grid) {
   });
 }
 
-// ---- The scales of one block, a copy per column ----
+// ---- The scales of one block, repeated so that each column has its own ----
 
 // The power of two that brings `scale` near 1. Error sums are taken in these units, where their
 // squares neither overflow nor vanish.
 INLINE float unit_factor(float scale) {
-  return from_bits(254 * kOne - lesser(to_bits(scale) & kInfinity, 253 * kOne));
+  return from_bits(254 * kExponentStep - lesser(to_bits(scale) & kInfinity, 253 * kExponentStep));
 }
 
 struct Scales {
@@ -113,18 +113,18 @@ struct Scales {
   // `scale(i)` gives the scale of the block's i-th group.
   template <class F>
   INLINE void fill(int64_t size, int count, F&& scale) {
-    uint32_t most = 0;
+    uint32_t amax = 0;
     for (int group = 0, start = 0; start < count; ++group) {
       const float value = scale(group);
       const int length = int(lesser<int64_t>(size, count - start));
-      most = greater(most, to_bits(value));
+      amax = greater(amax, to_bits(value));
       if (length == 32)
         for (int i = 0; i < 32; ++i) (of + start)[i] = value;
       else
         for (int i = 0; i < length; ++i) (of + start)[i] = value;
       start += length;
     }
-    factor = unit_factor(from_bits(most));
+    factor = unit_factor(from_bits(amax));
   }
 
   void load(const Task task, int64_t top, int64_t col, int count) {
@@ -135,15 +135,15 @@ struct Scales {
   }
 
   template <Dtype D>
-  void compute(const Task task, int64_t top, int64_t bottom, int64_t col, int count) {
-    if (col % task.group_cols) return;  // A later run of a wide group: `of` already holds it.
+  void compute(const Task task, float largest_code, int64_t top, int64_t bottom, int64_t col,
+               int count) {
+    if (col % task.group_cols) return;  // This is a later run of a wide group, whose scale is set.
     uint32_t maxima[kRun], flags = 0;
     block_maxima<D>(task, top, bottom, col,
                     count < kRun ? count : greater<int64_t>(count, task.group_cols), maxima);
     const int64_t row = top / task.group_rows, group = col / task.group_cols;
-    const float qmax = largest_code(task.format.element);
     fill(task.group_cols, count, [&](int i) {
-      const float scale = choose_scale(maxima[i], qmax, task.format, flags);
+      const float scale = choose_scale(maxima[i], largest_code, task.format, flags);
       store_scale(task, row, group + i, scale);
       return scale;
     });
@@ -160,7 +160,7 @@ void add_errors(Report& report, float signal, float noise, uint32_t worst, float
   report.max_error = greater(report.max_error, worst);
 }
 
-// Error sums are no part of the output, so they may round as the instruction set likes.
+// Error sums are not part of the output, so they may differ in rounding between instruction sets.
 INLINE float plus_square(float sum, float x) {
 #ifdef __FP_FAST_FMAF
   return __builtin_fmaf(x, x, sum);
@@ -169,8 +169,9 @@ INLINE float plus_square(float sum, float x) {
 #endif
 }
 
-// All that can be done on narrow integers, many more to a vector, is left to the second loop: that
-// includes the signs of the FP8 types, whose magnitudes alone go through the first.
+// The first loop works on floats. The second does all that can be done on narrow integers, of which
+// a vector holds more. So the FP8 types round only magnitudes in the first, and get their signs
+// after.
 template <Dtype D, Element E, bool kMeasure>
 void encode_run(const Bits<D>* __restrict x, const Scales& scales, uint8_t* __restrict codes,
                 int count, const Format format, Report& report) {
@@ -181,12 +182,12 @@ void encode_run(const Bits<D>* __restrict x, const Scales& scales, uint8_t* __re
   uint32_t worst = 0;
 #pragma omp simd reduction(+ : signal, noise) reduction(max : worst)
   for (int i = 0; i < count; ++i) {
-    const float value = Wide<D>::widen(kSigned ? x[i] : x[i] & Wide<D>::kMask);
+    const float value = FloatType<D>::widen(kSigned ? x[i] : x[i] & FloatType<D>::kMask);
     float rounded;
     if constexpr (kSigned)
-      wide[i] = Narrow<E>::encode(value / scales.of[i], format, rounded);
+      wide[i] = CodeType<E>::encode(value / scales.of[i], format, rounded);
     else
-      wide[i] = Narrow<E>::encode_size(to_bits(value / scales.of[i]), rounded);
+      wide[i] = CodeType<E>::encode_magnitude(to_bits(value / scales.of[i]), rounded);
     if constexpr (kMeasure) {
       const float error = rounded * scales.of[i] - value;
       signal = plus_square(signal, value * factor);
@@ -194,29 +195,29 @@ void encode_run(const Bits<D>* __restrict x, const Scales& scales, uint8_t* __re
       worst = greater(worst, magnitude(error));
     }
   }
-  Bits<D> most = 0;
+  Bits<D> amax = 0;
   uint16_t underflowed = 0;
   for (int i = 0; i < count; ++i) {
-    const Bits<D> size = x[i] & Wide<D>::kMask;
+    const Bits<D> size = x[i] & FloatType<D>::kMask;
     const uint8_t code = uint8_t(wide[i]);
-    most = greater(most, size);
+    amax = greater(amax, size);
     underflowed += (code == 0) & (size != 0);
     if constexpr (kSigned)
-      codes[i] = code ^ uint8_t(format.flip);
+      codes[i] = code ^ uint8_t(format.code_offset);
     else
-      codes[i] = Narrow<E>::with_sign(code, uint8_t(x[i] >> (8 * sizeof(Bits<D>) - 8)));
+      codes[i] = CodeType<E>::with_sign(code, uint8_t(x[i] >> (8 * sizeof(Bits<D>) - 8)));
   }
 
-  if (to_bits(Wide<D>::widen(most)) >= kLarge)
+  if (to_bits(FloatType<D>::widen(amax)) >= kLarge)
     for (int i = 0; i < count; ++i)
-      report.flags |= check_large<E>(Wide<D>::widen(x[i]), scales.of[i], format);
+      report.flags |= check_large<E>(FloatType<D>::widen(x[i]), scales.of[i], format);
   if constexpr (kMeasure) {
     add_errors(report, signal, noise, worst, factor);
     report.underflowed += underflowed;
     if (scales.may_clip) {
       uint32_t clipped = 0;
       for (int i = 0; i < count; ++i)
-        clipped += is_clipped(Wide<D>::widen(x[i]) / scales.of[i], format);
+        clipped += is_clipped(FloatType<D>::widen(x[i]) / scales.of[i], format);
       report.clipped += clipped;
     }
   }
@@ -227,19 +228,20 @@ void encode(const Task& task, int64_t first, int64_t last) {
     constexpr Dtype D = d();
     const auto run = task.measure ? encode_run<D, e(), true> : encode_run<D, e(), false>;
     Scales scales;
-    const float qmax = largest_code(e());
-    const bool bounded = task.format.upper < qmax || task.format.lower > -qmax;
-    scales.may_clip = (task.given && !task.fitted) || task.format.floor || bounded;
+    constexpr float kMax = CodeType<e()>::kMax;
+    const bool bounded = task.format.highest < kMax || task.format.lowest > -kMax;
+    scales.may_clip =
+        task.scale_source == ScaleSource::given || task.format.round_scales_down || bounded;
     for_each_block(task, first, last, task.pitch, [&](auto top, auto bottom, auto col, int count) {
       const int real = int(real_columns(task, col, count));
-      if (task.given)
-        scales.load(task, top, col, real);
+      if (task.finds_scales())
+        scales.compute<D>(task, kMax, top, bottom, col, count);
       else
-        scales.compute<D>(task, top, bottom, col, count);
+        scales.load(task, top, col, real);
       for (int64_t row = top; task.codes && row < bottom; ++row) {
         uint8_t* codes = task.codes + row * task.pitch + col;
         run(values_at<D>(task, row, col), scales, codes, real, task.format, *task.report);
-        memset(codes + real, task.format.flip, count - real);
+        memset(codes + real, task.format.code_offset, count - real);
       }
     });
   });
@@ -262,11 +264,11 @@ template <Dtype D, Element E>
 void decode_run(Bits<D>* __restrict y, const Scales& scales, const uint8_t* __restrict codes,
                 int count, const Format format, Report& report) {
   for (int i = 0; i < count; ++i)
-    y[i] = Wide<D>::narrow(Narrow<E>::decode(codes[i], format) * scales.of[i]);
-  if (largest<D>(y, count) < Wide<D>::kInf) return;
+    y[i] = FloatType<D>::narrow(CodeType<E>::decode(codes[i], format) * scales.of[i]);
+  if (largest<D>(y, count) < FloatType<D>::kInf) return;
   for (int i = 0; i < count; ++i)
-    if ((y[i] & Wide<D>::kMask) >= Wide<D>::kInf)
-      report.flags |= explain_non_finite(Narrow<E>::decode(codes[i], format), scales.of[i]);
+    if ((y[i] & FloatType<D>::kMask) >= FloatType<D>::kInf)
+      report.flags |= explain_non_finite(CodeType<E>::decode(codes[i], format), scales.of[i]);
 }
 
 void decode(const Task& task, int64_t first, int64_t last) {
@@ -283,13 +285,13 @@ template <Dtype D, Element E>
 void compare_run(const Bits<D>* __restrict x, const Scales& scales, const uint8_t* __restrict codes,
                  int count, const Format format, const Tolerance tolerance, Report& report) {
   alignas(64) float decoded[kRun];
-  for (int i = 0; i < count; ++i) decoded[i] = Narrow<E>::decode(codes[i], format);
+  for (int i = 0; i < count; ++i) decoded[i] = CodeType<E>::decode(codes[i], format);
   const float factor = scales.factor;
   float signal = 0, noise = 0;
   uint32_t worst = 0, peak = 0, excess = 0;
 #pragma omp simd reduction(+ : signal, noise, excess) reduction(max : worst, peak)
   for (int i = 0; i < count; ++i) {
-    const float value = Wide<D>::widen(x[i]), error = decoded[i] * scales.of[i] - value;
+    const float value = FloatType<D>::widen(x[i]), error = decoded[i] * scales.of[i] - value;
     signal += (value * factor) * (value * factor);
     noise += (error * factor) * (error * factor);
     worst = greater(worst, magnitude(error));
@@ -315,7 +317,7 @@ void compare(const Task& task, int64_t first, int64_t last, Tolerance tolerance)
 void smooth(const Task& task, int64_t first, int64_t last, float* smoothed, const float* shift,
             const float* factor, bool undo) {
   with_dtype(task.dtype, [&](auto d) {
-    using W = Wide<d()>;
+    using W = FloatType<d()>;
     const int64_t cols = task.cols;
     for (int64_t row = first; row < last; ++row) {
       Bits<d()>* __restrict x = values_at<d()>(task, row, 0);
@@ -337,13 +339,13 @@ void smooth(const Task& task, int64_t first, int64_t last, float* smoothed, cons
 template <class T>
 uint64_t largest_of(const void* floats, int64_t count) {
   constexpr T kAllButSign = T(~T(0)) >> 1;
-  T most = 0;
+  T amax = 0;
   for (int64_t i = 0; i < count; ++i) {
     T bits;  // Copied, because a file may place a tensor at any address.
     memcpy(&bits, static_cast<const char*>(floats) + i * sizeof(T), sizeof(T));
-    most = greater<T>(most, bits & kAllButSign);
+    amax = greater<T>(amax, bits & kAllButSign);
   }
-  return most;
+  return amax;
 }
 
 uint64_t largest_magnitude(const void* floats, int64_t count, int item_bytes) {
@@ -354,14 +356,14 @@ uint64_t largest_magnitude(const void* floats, int64_t count, int item_bytes) {
 }
 
 template <Dtype D, Dtype kActual>
-void compare_values_as(const Bits<D>* expected, const Bits<kActual>* actual, int64_t count,
+void compare_floats_as(const Bits<D>* expected, const Bits<kActual>* actual, int64_t count,
                        Report& report) {
   double signal = 0, noise = 0;
   uint32_t worst = 0;
 #pragma omp simd reduction(+ : signal, noise) reduction(max : worst)
   for (int64_t i = 0; i < count; ++i) {
-    const float value = Wide<D>::widen(expected[i]);
-    const float error = Wide<kActual>::widen(actual[i]) - value;
+    const float value = FloatType<D>::widen(expected[i]);
+    const float error = FloatType<kActual>::widen(actual[i]) - value;
     signal += double(value) * value;
     noise += double(error) * error;
     worst = greater(worst, magnitude(error));
@@ -372,12 +374,12 @@ void compare_values_as(const Bits<D>* expected, const Bits<kActual>* actual, int
   if (worst >= kInfinity) report.flags |= kNonFinite;
 }
 
-void compare_values(const void* expected, Dtype expected_dtype, const void* actual,
+void compare_floats(const void* expected, Dtype expected_dtype, const void* actual,
                     Dtype actual_dtype, int64_t count, Report& report) {
   with_dtype(expected_dtype, [&](auto d) {
     constexpr Dtype D = d();
     with_dtype(actual_dtype, [&](auto a) {
-      compare_values_as<D, a()>(static_cast<const Bits<D>*>(expected),
+      compare_floats_as<D, a()>(static_cast<const Bits<D>*>(expected),
                                 static_cast<const Bits<a()>*>(actual), count, report);
     });
   });
@@ -392,9 +394,13 @@ INLINE void transpose_tile(const T* in, int64_t in_pitch, T* out, int64_t out_pi
   T *from = a, *to = b;
   for (int row = 0; row < N; ++row) memcpy(a + row * N, in + row * in_pitch, N * sizeof(T));
   for (int round = 1; round < N; round *= 2) {
-    for (int i = 0; i < N * N / 2; ++i) to[2 * i] = from[i], to[2 * i + 1] = from[i + N * N / 2];
+    for (int i = 0; i < N * N / 2; ++i) {
+      to[2 * i] = from[i];
+      to[2 * i + 1] = from[i + N * N / 2];
+    }
     T* const done = to;
-    to = from, from = done;
+    to = from;
+    from = done;
   }
   for (int row = 0; row < N; ++row) memcpy(out + row * out_pitch, from + row * N, N * sizeof(T));
 }
@@ -420,7 +426,7 @@ void transpose(const void* from, void* to, int64_t rows, int64_t cols, int64_t p
 
 }  // namespace
 
-const CpuKernels KERNELS = {find_max,          encode,        decode, compare, smooth, transpose,
-                            largest_magnitude, compare_values};
+const CpuKernels KERNELS = {find_amax,         encode,        decode, compare, smooth, transpose,
+                            largest_magnitude, compare_floats};
 
 }  // namespace fp8conv

@@ -6,7 +6,7 @@
 namespace fp8conv {
 
 struct CpuKernels {
-  void (*find_max)(const Task&, int64_t first, int64_t last, uint32_t* grid);
+  void (*find_amax)(const Task&, int64_t first, int64_t last, uint32_t* grid);
   void (*encode)(const Task&, int64_t first, int64_t last);
   void (*decode)(const Task&, int64_t first, int64_t last);
   void (*compare)(const Task&, int64_t first, int64_t last, Tolerance);
@@ -14,7 +14,7 @@ struct CpuKernels {
                  const float* factor, bool undo);
   void (*transpose)(const void* in, void* out, int64_t rows, int64_t cols, int64_t pitch, Dtype);
   uint64_t (*largest_magnitude)(const void* floats, int64_t count, int item_bytes);
-  void (*compare_values)(const void* expected, Dtype, const void* actual, Dtype, int64_t count,
+  void (*compare_floats)(const void* expected, Dtype, const void* actual, Dtype, int64_t count,
                          Report&);
 };
 

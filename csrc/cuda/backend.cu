@@ -6,18 +6,18 @@ namespace {
 
 void check(cudaError_t status) {
   if (status == cudaSuccess) return;
-  cudaGetLastError();  // Or the next launch would report it again.
+  cudaGetLastError();  // Clear it, or the next launch would report it again.
   throw CudaError(cudaGetErrorString(status));
 }
 
 // Makes a device current for a scope. The caller's (torch's, perhaps) comes back afterwards.
-class Using {
+class DeviceScope {
  public:
-  explicit Using(int device) : device_(device) {
+  explicit DeviceScope(int device) : device_(device) {
     check(cudaGetDevice(&previous_));
     if (previous_ != device_) check(cudaSetDevice(device_));
   }
-  ~Using() {
+  ~DeviceScope() {
     if (previous_ != device_) cudaSetDevice(previous_);
   }
 
@@ -25,10 +25,10 @@ class Using {
   int device_, previous_;
 };
 
-// One scale and no padding: the rows may be joined, which aligns every access at any width.
+// With one scale and no padding, the rows can be joined. That aligns every access at any width.
 Task flattened(Task task) {
   if (task.grid_rows * task.grid_cols == 1 && task.cols == task.pitch &&
-      task.rows * task.cols <= kLongestSide) {
+      task.rows * task.cols <= kMaxSide) {
     task.cols = task.pitch = task.group_cols = task.rows * task.cols;
     task.rows = task.group_rows = 1;
   }
@@ -41,7 +41,7 @@ class Gpu final : public Backend {
 
   bool queues() const override { return true; }
 
-  bool one_pass(const Task& task) const override { return fits_lanes(task) || fits_team(task); }
+  bool one_pass(const Task& task) const override { return fits_warp(task) || fits_block(task); }
 
   void wait() override { check(cudaStreamSynchronize(stream_)); }
 
@@ -53,20 +53,23 @@ class Gpu final : public Backend {
     launch([&] { check(cudaMemsetAsync(memory, 0, bytes, stream_)); });
   }
 
-  void find_max(const Task& task, uint32_t* grid) override {
-    launch([&] { cuda::find_max(flattened(task), grid, stream_); });
+  void find_amax(const Task& task, uint32_t* grid) override {
+    launch([&] { cuda::find_amax(flattened(task), grid, stream_); });
   }
 
-  void make_scales(const Task& task, const uint32_t* grid, float qmax) override {
-    launch([&] { cuda::make_scales(task, grid, qmax, stream_); });
+  void make_scales(const Task& task, const uint32_t* grid, float largest_code) override {
+    launch([&] { cuda::make_scales(task, grid, largest_code, stream_); });
   }
 
   void encode(const Task& task) override {
     launch([&] {
-      if (!task.given)
-        return fits_lanes(task) ? encode_lanes(task, stream_) : encode_team(task, stream_);
+      if (task.finds_scales())
+        return fits_warp(task) ? encode_warp(task, stream_) : encode_block(task, stream_);
       if (!task.codes) return;
-      uniform(task, 16) ? encode_lanes(flattened(task), stream_) : encode_columns(task, stream_);
+      if (has_uniform_runs(task, 16))
+        encode_warp(flattened(task), stream_);
+      else
+        encode_columns(task, stream_);
     });
   }
 
@@ -90,7 +93,7 @@ class Gpu final : public Backend {
  private:
   template <class F>
   void launch(F&& f) {
-    const Using scope(device_);
+    const DeviceScope scope(device_);
     f();
     check(cudaGetLastError());
   }
@@ -129,7 +132,7 @@ std::string device_name(int device) {
 }
 
 void start(int device) {
-  const Using scope(device);
+  const DeviceScope scope(device);
   cudaFuncAttributes attributes;
   check(cudaFuncGetAttributes(&attributes, probe_kernel));
 }

@@ -13,9 +13,9 @@ namespace fp8conv::cuda {
 constexpr unsigned kWarp = 0xFFFFFFFF;
 
 // Division of an index by a number known at launch, as a multiplication.
-struct Divider {
+struct IndexDivider {
   uint32_t divisor, low, high;  // `high` and `low` are the halves of (2^64 - 1) / divisor.
-  explicit Divider(int64_t d)
+  explicit IndexDivider(int64_t d)
       : divisor(uint32_t(d)), low(uint32_t(~0ull / d)), high(uint32_t(~0ull / d >> 32)) {}
   DEVICE uint32_t quotient(uint32_t n) const {
     return uint32_t((uint64_t(n + 1) * high + __umulhi(n + 1, low)) >> 32);
@@ -66,20 +66,24 @@ struct Packed {
     for (int i = 0; i < N; ++i) put(i, i < count ? __ldg(at + i) : T(0));
   }
 
-  // At an odd address, lanes whose chunks adjoin trade bytes and so store whole vectors after all.
+  // At an unaligned address, lanes whose chunks adjoin exchange bytes, so that each can still store
+  // a whole aligned vector.
   DEVICE void store(T* at, int count) const {
     if (whole(at, count)) return store_aligned(at);
     int first = 0;
     if constexpr (kWords == kVector) {
       const unsigned lanes = __activemask(), lane = threadIdx.x % 32;
       const uintptr_t own = count >= N ? reinterpret_cast<uintptr_t>(at) : 0;
+      const bool previous_lane_is_active = lanes << 1 >> lane & 1;
       const bool follows =
-          (__shfl_up_sync(lanes, own, 1) + kAlignment == own) & (lanes << 1 >> lane & 1);
+          (__shfl_up_sync(lanes, own, 1) + kAlignment == own) & previous_lane_is_active;
       const unsigned followers = __ballot_sync(lanes, follows);
       uint32_t window[2 * kWords];
 #pragma unroll
-      for (int w = 0; w < kWords; ++w)
-        window[w] = __shfl_up_sync(lanes, words[w], 1), window[kWords + w] = words[w];
+      for (int w = 0; w < kWords; ++w) {
+        window[w] = __shfl_up_sync(lanes, words[w], 1);
+        window[kWords + w] = words[w];
+      }
       const int head = kAlignment - misalignment(at);  // Bytes before the next aligned address.
       if (follows) {
         Packed joined;
@@ -87,7 +91,8 @@ struct Packed {
         joined.store_aligned(reinterpret_cast<char*>(at) + head - kAlignment);
         first = head / sizeof(T);
       }
-      if (followers >> lane & 2) count = head / sizeof(T);
+      const bool next_lane_follows = followers >> lane & 2;
+      if (next_lane_follows) count = head / sizeof(T);
     }
     const unsigned wanted = (1u << max(0, min(count, N))) - 1 >> first << first;
 #pragma unroll
@@ -137,8 +142,8 @@ DEVICE To reinterpret(From from) {
 
 // N weights.
 template <Dtype D, int N>
-struct Values : Packed<typename Wide<D>::Bits, N> {
-  using Bits = typename Wide<D>::Bits;
+struct Values : Packed<typename FloatType<D>::Bits, N> {
+  using Bits = typename FloatType<D>::Bits;
   using Pair = std::conditional_t<D == Dtype::f16, __half2, __nv_bfloat162>;
   using Packed<Bits, N>::words;
 
@@ -201,10 +206,10 @@ struct Values : Packed<typename Wide<D>::Bits, N> {
 
   // The largest magnitude, as float bits.
   DEVICE uint32_t amax() const {
-    Values most{};
+    Values largest{};
 #pragma unroll
-    for (int i = 0; i < this->kWords; ++i) most.words[0] = larger(most.words[0], words[i]);
-    return max(magnitude(most[0]), magnitude(most[1]));
+    for (int i = 0; i < this->kWords; ++i) largest.words[0] = larger(largest.words[0], words[i]);
+    return max(magnitude(largest[0]), magnitude(largest[1]));
   }
 };
 
@@ -253,12 +258,12 @@ struct Codes : Packed<uint8_t, N> {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         if constexpr (kPlain)
-          c[i] = Narrow<E>::encode_within(v[i], rounded[i]);
+          c[i] = CodeType<E>::encode_within(v[i], rounded[i]);
         else
-          c[i] = Narrow<E>::encode(v[i], format, rounded[i]);
+          c[i] = CodeType<E>::encode(v[i], format, rounded[i]);
       }
       words[w] = __byte_perm(__byte_perm(c[0], c[1], 0x40), __byte_perm(c[2], c[3], 0x40), 0x5410);
-      if constexpr (E == Element::int8) words[w] ^= format.flip * 0x01010101;
+      if constexpr (E == Element::int8) words[w] ^= format.code_offset * 0x01010101;
     }
   }
 
@@ -268,7 +273,7 @@ struct Codes : Packed<uint8_t, N> {
       out[0] = low.x, out[1] = low.y, out[2] = high.x, out[3] = high.y;
     } else {
 #pragma unroll
-      for (int i = 0; i < 4; ++i) out[i] = Narrow<E>::decode(this->get(4 * w + i), format);
+      for (int i = 0; i < 4; ++i) out[i] = CodeType<E>::decode(this->get(4 * w + i), format);
     }
   }
 
@@ -277,7 +282,8 @@ struct Codes : Packed<uint8_t, N> {
     uint32_t marks = 0;
 #pragma unroll
     for (int w = 0; w < N / 4; ++w) {
-      const uint32_t word = E == Element::int8 ? words[w] ^ format.flip * 0x01010101 : words[w];
+      const uint32_t word =
+          E == Element::int8 ? words[w] ^ format.code_offset * 0x01010101 : words[w];
       const uint32_t filled = ((word & 0x7F7F7F7F) + 0x7F7F7F7F) | (E == Element::int8 ? word : 0);
       marks |= (~filled & 0x80808080) >> w;
     }

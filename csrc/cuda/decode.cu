@@ -56,7 +56,7 @@ __global__ void __launch_bounds__(kThreads, 4)
 #pragma unroll 1
     for (int i = 0; i < count[c]; ++i, values.shift_in(0), codes[c].shift_in(0))
       if (magnitude(values[0]) >= kInfinity)
-        tally.flags |= explain_non_finite(Narrow<E>::decode(codes[c].get(0), task.format),
+        tally.flags |= explain_non_finite(CodeType<E>::decode(codes[c].get(0), task.format),
                                           chunks.scale(task, row[c], col[c] + i, tally.flags));
   }
   tally.publish(task.report, false);
@@ -81,8 +81,8 @@ __global__ void __launch_bounds__(kThreads)
     compare_kernel(const Task task, const Chunks<1> groups, const Tolerance tolerance) {
   Tally tally;
   for_each_element(task, [&](int row, int col) {
-    const float value = Wide<D>::widen(*Values<D, 8>::address(task, row, col));
-    const float code = Narrow<E>::decode(task.codes[row * task.pitch + col], task.format);
+    const float value = FloatType<D>::widen(*Values<D, 8>::address(task, row, col));
+    const float code = CodeType<E>::decode(task.codes[row * task.pitch + col], task.format);
     const float scale = groups.scale(task, row, col, tally.flags);
     tally.add(value, code * scale);
     tally.excess += is_excess<E>(value / scale, code, task.format, tolerance);
@@ -101,10 +101,10 @@ __global__ void __launch_bounds__(kThreads)
     auto& x = *Values<D, 8>::address(task, row, col);
     float& y = smoothed[row * task.cols + col];
     if (undo) {
-      x = Wide<D>::narrow(apply_smoothing(y, shift[col], factor[col], true));
-      if ((x & Wide<D>::kMask) >= Wide<D>::kInf) tally.flags |= kOverflow;
+      x = FloatType<D>::narrow(apply_smoothing(y, shift[col], factor[col], true));
+      if ((x & FloatType<D>::kMask) >= FloatType<D>::kInf) tally.flags |= kOverflow;
     } else {
-      y = apply_smoothing(Wide<D>::widen(x), shift[col], factor[col], false);
+      y = apply_smoothing(FloatType<D>::widen(x), shift[col], factor[col], false);
     }
   });
   tally.publish(task.report, false);
@@ -117,7 +117,7 @@ void decode(const Task& task, cudaStream_t stream) {
   const unsigned blocks =
       blocks_for(ceil_div(ceil_div(task.rows, kChunks) * chunks.per_row.divisor, kThreads));
   with_types(task, [&](auto d, auto e) {
-    if (uniform(task, 8))
+    if (has_uniform_runs(task, 8))
       decode_kernel<d(), e(), true>
           <<<blocks_for(ceil_div(chunks.count, kThreads * kChunks)), kThreads, 0, stream>>>(task,
                                                                                             chunks);

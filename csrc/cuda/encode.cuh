@@ -5,7 +5,7 @@
 
 namespace fp8conv::cuda {
 
-// One thread's share of a Report.
+// What one thread adds to a Report.
 struct Tally {
   double signal = 0, noise = 0;
   uint32_t clipped = 0, underflowed = 0, excess = 0, max_error = 0, max_code = 0, flags = 0;
@@ -33,9 +33,9 @@ struct Tally {
       part = __reduce_add_sync(kWarp, part);
       if (part && thread % 32 == 0) atomicAdd(total, part);
     };
-    const auto raise = [&](uint32_t* most, uint32_t part) {
+    const auto raise = [&](uint32_t* largest, uint32_t part) {
       part = __reduce_max_sync(kWarp, part);
-      if (part && thread % 32 == 0 && part > __ldca(most)) atomicMax(most, part);
+      if (part && thread % 32 == 0 && part > __ldca(largest)) atomicMax(largest, part);
     };
     count(&report->clipped, clipped);
     count(&report->underflowed, underflowed);
@@ -49,7 +49,9 @@ struct Tally {
     signal = thread < warps ? sums[thread].x : 0;
     noise = thread < warps ? sums[thread].y : 0;
     sum_warp();
-    if (thread == 0) atomicAdd(&report->signal, signal), atomicAdd(&report->noise, noise);
+    if (thread > 0) return;
+    atomicAdd(&report->signal, signal);
+    atomicAdd(&report->noise, noise);
   }
 };
 
@@ -59,11 +61,12 @@ struct Divisor {
   float scale, reciprocal;
 
   // Within these bounds neither a remainder nor the square of an error leaves float's range.
-  static DEVICE bool takes(float scale) { return scale >= 0x1p-32f && scale <= 0x1p32f; }
-  static DEVICE bool takes_values(uint32_t amax) { return amax < to_bits(0x1p50f); }
+  static DEVICE bool is_ordinary_scale(float scale) {
+    return scale >= 0x1p-32f && scale <= 0x1p32f;
+  }
+  static DEVICE bool is_ordinary_amax(uint32_t amax) { return amax < to_bits(0x1p50f); }
 
-  // One Newton step on the hardware's estimate rounds correctly; it is what `1 / scale` compiles
-  // to.
+  // One Newton step on the hardware's estimate rounds correctly. `1 / scale` compiles to the same.
   static DEVICE Divisor of(float scale) {
     float estimate;
     asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(estimate) : "f"(scale));
@@ -77,11 +80,11 @@ struct Divisor {
   }
 };
 
-// Values and scales of ordinary size. `divisor(i)` belongs to item i, and `may_clip` is false only
-// if nothing clips.
+// Encodes values and scales of ordinary size. `divisor(i)` belongs to item i, and `may_clip` is
+// false only if nothing clips.
 template <Element E, bool kMeasure, bool kPlain = false, Dtype D, int N, class F>
-DEVICE Codes<E, N> encode_quickly(const Values<D, N>& x, F&& divisor, bool may_clip,
-                                  const Format& format, Tally& tally) {
+DEVICE Codes<E, N> encode_ordinary(const Values<D, N>& x, F&& divisor, bool may_clip,
+                                   const Format& format, Tally& tally) {
   Codes<E, N> codes;
   float signal = 0, noise = 0, worst = from_bits(tally.max_error);
 #pragma unroll
@@ -99,13 +102,17 @@ DEVICE Codes<E, N> encode_quickly(const Values<D, N>& x, F&& divisor, bool may_c
     }
   }
   if constexpr (kMeasure) {
-    tally.signal += signal, tally.noise += noise, tally.max_error = to_bits(worst);
+    tally.signal += signal;
+    tally.noise += noise;
+    tally.max_error = to_bits(worst);
     if (const int zeros = codes.zeros(format)) tally.underflowed += zeros - x.zeros();
     if (may_clip) {
       Values<D, N> again = x;
 #pragma unroll
       for (int w = 0; w < x.kWords; ++w)
-        asm volatile("" : "+r"(again.words[w]));  // Or all N floats stay live.
+        asm volatile(
+            ""
+            : "+r"(again.words[w]));  // This keeps the compiler from holding on to all N floats.
 #pragma unroll
       for (int i = 0; i < N; ++i) tally.clipped += is_clipped(divisor(i).divide(again[i]), format);
     }
@@ -113,22 +120,23 @@ DEVICE Codes<E, N> encode_quickly(const Values<D, N>& x, F&& divisor, bool may_c
   return codes;
 }
 
-// Anything else, an item at a time, by plain division. `scale(i)` belongs to item i.
+// Encodes any other values, one at a time and by plain division. `scale(i)` belongs to item i.
 template <Element E, bool kMeasure, Dtype D, int N, class F>
-DEVICE Codes<E, N> encode_slowly(Values<D, N> x, F&& scale, const Format& format, Tally& tally) {
+DEVICE Codes<E, N> encode_extreme(Values<D, N> x, F&& scale, const Format& format, Tally& tally) {
   Codes<E, N> codes{};
 #pragma unroll 1
   for (int i = 0; i < N; ++i) {
     const float value = x[0], s = scale(i), v = value / s;
     float rounded;
-    const uint32_t code = Narrow<E>::encode(v, format, rounded) ^ format.flip;
+    const uint32_t code = CodeType<E>::encode(v, format, rounded) ^ format.code_offset;
     if (magnitude(value) >= kLarge) tally.flags |= check_large<E>(value, s, format);
     if constexpr (kMeasure) {
       tally.add(value, rounded * s);
       tally.clipped += is_clipped(v, format);
       tally.underflowed += rounded == 0 && value != 0;
     }
-    x.shift_in(0), codes.shift_in(code);
+    x.shift_in(0);
+    codes.shift_in(code);
   }
   return codes;
 }
@@ -136,25 +144,25 @@ DEVICE Codes<E, N> encode_slowly(Values<D, N> x, F&& scale, const Format& format
 // Encodes values that share a scale, and whose magnitudes reach at most `amax`.
 struct Encoder {
   Divisor divisor;
-  bool quick, may_clip;
+  bool is_ordinary, may_clip;
 
   // Zeros get the same codes from any scale, and 1 keeps them off the slow path.
   DEVICE Encoder(uint32_t amax, float scale, const Format& format)
       : divisor(Divisor::of(amax ? scale : 1)),
-        quick(Divisor::takes(divisor.scale) && Divisor::takes_values(amax)) {
-    const float most = divisor.divide(from_bits(amax));
-    may_clip = is_clipped(most, format) || is_clipped(-most, format);
+        is_ordinary(Divisor::is_ordinary_scale(divisor.scale) && Divisor::is_ordinary_amax(amax)) {
+    const float largest = divisor.divide(from_bits(amax));
+    may_clip = is_clipped(largest, format) || is_clipped(-largest, format);
   }
 
   template <Element E, bool kMeasure, Dtype D>
   DEVICE Codes<E, 16> encode(const Values<D, 16>& x, const Format& format, Tally& tally) const {
-    if (!quick)
-      return encode_slowly<E, kMeasure>(x, [&](int) { return divisor.scale; }, format, tally);
+    if (!is_ordinary)
+      return encode_extreme<E, kMeasure>(x, [&](int) { return divisor.scale; }, format, tally);
     const auto same = [&](int) { return divisor; };
-    if constexpr (E == Element::int8 && kMeasure)  // The one case that arithmetic limits.
+    if constexpr (E == Element::int8 && kMeasure)  // Only this case is limited by arithmetic.
       if (!may_clip && !format.ties_away)
-        return encode_quickly<E, kMeasure, true>(x, same, false, format, tally);
-    return encode_quickly<E, kMeasure>(x, same, may_clip, format, tally);
+        return encode_ordinary<E, kMeasure, true>(x, same, false, format, tally);
+    return encode_ordinary<E, kMeasure>(x, same, may_clip, format, tally);
   }
 };
 

@@ -21,28 +21,28 @@ inline unsigned blocks_for(int64_t pieces, bool measure = false) {
 }
 
 // Kernels number their pieces of work in 32 bits.
-inline uint32_t countable(int64_t pieces) {
-  if (pieces > kLongestSide)
+inline uint32_t checked_count(int64_t pieces) {
+  if (pieces > kMaxSide)
     throw std::invalid_argument("the tensor is too large for one call; split it");
   return uint32_t(pieces);
 }
 
 // Whether each aligned run of `n` columns lies in one group.
-inline bool uniform(const Task& task, int n) {
+inline bool has_uniform_runs(const Task& task, int n) {
   return task.group_cols % n == 0 || task.grid_cols == 1;
 }
 
 // Numbers a matrix's runs of N columns row by row, and finds the group of an element.
 template <int N>
 struct Chunks {
-  Divider per_row, group_rows, group_cols;
+  IndexDivider per_row, group_rows, group_cols;
   uint32_t count;
 
   Chunks(const Task& task, int64_t across)
       : per_row(across),
         group_rows(task.group_rows),
         group_cols(task.group_cols),
-        count(countable(across * task.rows)) {}
+        count(checked_count(across * task.rows)) {}
 
   DEVICE void locate(uint32_t chunk, int& row, int& col) const {
     row = per_row.quotient(chunk);
@@ -57,17 +57,17 @@ struct Chunks {
 template <class F>
 void with_types_and_measure(const Task& task, F&& f) {
   with_types(task, [&](auto d, auto e) {
-    dispatch<false, true>(task.measure, [&](auto measure) { f(d, e, measure); });
+    with_bool(task.measure, [&](auto measure) { f(d, e, measure); });
   });
 }
 
-bool fits_lanes(const Task& task);
-bool fits_team(const Task& task);
-void encode_lanes(const Task& task, cudaStream_t stream);
-void encode_team(const Task& task, cudaStream_t stream);
+bool fits_warp(const Task& task);
+bool fits_block(const Task& task);
+void encode_warp(const Task& task, cudaStream_t stream);
+void encode_block(const Task& task, cudaStream_t stream);
 void encode_columns(const Task& task, cudaStream_t stream);
 void encode_transposed(const Task& columns, const Task* rows, cudaStream_t stream);
-void find_max(const Task& task, uint32_t* grid, cudaStream_t stream);
+void find_amax(const Task& task, uint32_t* grid, cudaStream_t stream);
 void make_scales(const Task& task, const uint32_t* grid, float qmax, cudaStream_t stream);
 void decode(const Task& task, cudaStream_t stream);
 void compare(const Task& task, Tolerance tolerance, cudaStream_t stream);

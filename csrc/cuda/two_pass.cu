@@ -1,5 +1,5 @@
-// Groups that no team can hold (a tensor, a column): their maxima, their scales, and the encoding
-// of values whose neighbours have other scales.
+// Groups that no block can hold, such as a tensor or a column, take two passes: the maxima, then
+// the codes. The kernel for codes here takes neighbouring values that have different scales.
 #include "launch.cuh"
 
 namespace fp8conv::cuda {
@@ -11,9 +11,9 @@ constexpr int kLoads = 4;  // In flight per thread.
 // still in the L2 cache.
 template <Dtype D>
 __global__ void __launch_bounds__(kThreads, 5)
-    wide_max_kernel(const Task task, const Chunks<8> chunks, const int spans, uint32_t* grid) {
+    run_amax_kernel(const Task task, const Chunks<8> chunks, const int spans, uint32_t* grid) {
   __shared__ uint32_t maxima[kThreads / 32];
-  uint32_t most = 0;
+  uint32_t largest = 0;
   for (int span = spans - 1 - blockIdx.x; span >= 0; span -= gridDim.x) {
     Values<D, 8> values[kLoads];
     int row[kLoads], col[kLoads];
@@ -25,7 +25,7 @@ __global__ void __launch_bounds__(kThreads, 5)
 #pragma unroll
     for (int i = 0; i < kLoads; ++i) {
       uint32_t amax = values[i].amax();
-      most = max(most, amax);
+      largest = max(largest, amax);
       if (task.grid_rows * task.grid_cols == 1) continue;
       const int64_t group =
           chunks.group_rows.quotient(row[i]) * task.grid_cols + chunks.group_cols.quotient(col[i]);
@@ -35,19 +35,19 @@ __global__ void __launch_bounds__(kThreads, 5)
     }
   }
   if (task.grid_rows * task.grid_cols > 1) return;
-  most = __reduce_max_sync(kWarp, most);
-  if (threadIdx.x % 32 == 0) maxima[threadIdx.x / 32] = most;
+  largest = __reduce_max_sync(kWarp, largest);
+  if (threadIdx.x % 32 == 0) maxima[threadIdx.x / 32] = largest;
   __syncthreads();
   if (threadIdx.x >= 32) return;
-  most = __reduce_max_sync(kWarp, maxima[threadIdx.x % (kThreads / 32)]);
-  if (threadIdx.x == 0) atomicMax(grid, most);
+  largest = __reduce_max_sync(kWarp, maxima[threadIdx.x % (kThreads / 32)]);
+  if (threadIdx.x == 0) atomicMax(grid, largest);
 }
 
 // Tiles of 256 columns by at most `height` rows, none of which spans two rows of groups. A thread
 // keeps to the same eight columns.
 struct Tiles {
   static constexpr int kCols = 256, kWarps = kThreads / 32;
-  Divider across, per_group, group_cols;
+  IndexDivider across, per_group, group_cols;
   int height, count;
 
   Tiles(const Task& task, int rows)
@@ -55,7 +55,7 @@ struct Tiles {
         per_group(ceil_div(task.group_rows, rows)),
         group_cols(task.group_cols),
         height(rows),
-        count(countable(task.grid_rows * across.divisor * per_group.divisor)) {}
+        count(checked_count(task.grid_rows * across.divisor * per_group.divisor)) {}
 
   struct Tile {
     int grid_row, top, bottom, left;
@@ -86,16 +86,16 @@ struct Tiles {
 
 template <Dtype D>
 __global__ void __launch_bounds__(kThreads, 4)
-    column_max_kernel(const Task task, const Tiles tiles, uint32_t* grid) {
+    column_amax_kernel(const Task task, const Tiles tiles, uint32_t* grid) {
   __shared__ uint32_t maxima[Tiles::kWarps][Tiles::kCols];
   for (int index = tiles.count - 1 - blockIdx.x; index >= 0; index -= gridDim.x) {
     const Tiles::Tile tile = tiles.locate(task, index);
     const int first = threadIdx.x % 32 * 8;
-    Values<D, 8> most{};
+    Values<D, 8> largest{};
     Tiles::walk<D>(task, tile, tile.left + first,
-                   [&](const Values<D, 8>& values, int) { most.raise(values); });
+                   [&](const Values<D, 8>& values, int) { largest.raise(values); });
 #pragma unroll
-    for (int i = 0; i < 8; ++i) maxima[threadIdx.x / 32][first + i] = magnitude(most[i]);
+    for (int i = 0; i < 8; ++i) maxima[threadIdx.x / 32][first + i] = magnitude(largest[i]);
     __syncthreads();
     uint32_t amax = 0;
 #pragma unroll
@@ -109,13 +109,13 @@ __global__ void __launch_bounds__(kThreads, 4)
 }
 
 __global__ void __launch_bounds__(kThreads)
-    scales_kernel(const Task task, const Divider grid_cols, const uint32_t groups,
-                  const uint32_t* grid, const float qmax) {
+    scales_kernel(const Task task, const IndexDivider grid_cols, const uint32_t groups,
+                  const uint32_t* grid, const float largest_code) {
   Tally tally;
   const uint32_t i = blockIdx.x * kThreads + threadIdx.x, row = grid_cols.quotient(i);
   if (i < groups)
     store_scale(task, row, i - row * grid_cols.divisor,
-                choose_scale(grid[i], qmax, task.format, tally.flags));
+                choose_scale(grid[i], largest_code, task.format, tally.flags));
   tally.publish(task.report, false);
 }
 
@@ -137,14 +137,14 @@ __global__ void __launch_bounds__(kThreads, 3) columns_kernel(const Task task, c
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       divisors[i] = Divisor::of(scales[i][lane]);
-      ordinary &= Divisor::takes(divisors[i].scale);
+      ordinary &= Divisor::is_ordinary_scale(divisors[i].scale);
     }
     Tiles::walk<D>(task, tile, col, [&](const Values<D, 8>& x, int row) {
       const Codes<E, 8> codes =
-          ordinary && Divisor::takes_values(x.amax())
-              ? encode_quickly<E, kMeasure>(
+          ordinary && Divisor::is_ordinary_amax(x.amax())
+              ? encode_ordinary<E, kMeasure>(
                     x, [&](int i) { return divisors[i]; }, true, task.format, tally)
-              : encode_slowly<E, kMeasure>(
+              : encode_extreme<E, kMeasure>(
                     x, [&](int i) { return scales[i][lane]; }, task.format, tally);
       codes.store(offset(task.codes, row, task.pitch, col), int(task.pitch) - col);
     });
@@ -155,24 +155,24 @@ __global__ void __launch_bounds__(kThreads, 3) columns_kernel(const Task task, c
 
 }  // namespace
 
-void find_max(const Task& task, uint32_t* grid, cudaStream_t stream) {
+void find_amax(const Task& task, uint32_t* grid, cudaStream_t stream) {
   with_dtype(task.dtype, [&](auto d) {
-    if (uniform(task, 8)) {
+    if (has_uniform_runs(task, 8)) {
       const Chunks<8> chunks(task, ceil_div(task.cols, 8));
       const int spans = int(ceil_div(chunks.count, kThreads * kLoads));
-      wide_max_kernel<d()>
+      run_amax_kernel<d()>
           <<<blocks_for(spans, true), kThreads, 0, stream>>>(task, chunks, spans, grid);
     } else {
       const Tiles tiles(task, 128);
-      column_max_kernel<d()><<<blocks_for(tiles.count), kThreads, 0, stream>>>(task, tiles, grid);
+      column_amax_kernel<d()><<<blocks_for(tiles.count), kThreads, 0, stream>>>(task, tiles, grid);
     }
   });
 }
 
-void make_scales(const Task& task, const uint32_t* grid, float qmax, cudaStream_t stream) {
-  const uint32_t groups = countable(task.grid_rows * task.grid_cols);
+void make_scales(const Task& task, const uint32_t* grid, float largest_code, cudaStream_t stream) {
+  const uint32_t groups = checked_count(task.grid_rows * task.grid_cols);
   scales_kernel<<<blocks_for(ceil_div(groups, kThreads)), kThreads, 0, stream>>>(
-      task, Divider(task.grid_cols), groups, grid, qmax);
+      task, IndexDivider(task.grid_cols), groups, grid, largest_code);
 }
 
 void encode_columns(const Task& task, cudaStream_t stream) {

@@ -1,1 +1,1 @@
-"""What is in a checkpoint: its files, its tensors and its manifest."""
+"""What is in a checkpoint: its files, its tensors and its weights."""

@@ -2,25 +2,38 @@
 
 import json
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 from fp8conv.checkpoint.header import refuse_lfs_pointer
-from fp8conv.checkpoint.side_files import never_needed
+from fp8conv.checkpoint.side_files import MANIFEST, never_needed
 from fp8conv.errors import InputError, some
 from fp8conv.storage.base import File, Store, require_inside
 from fp8conv.storage.locate import SUFFIX
 
 CONFIG = "config.json"
 INDEX_SUFFIX = ".safetensors.index.json"
-MOST_CONFIG_BYTES = 100_000_000
-MOST_INDEX_BYTES = 500_000_000
+MAX_CONFIG_BYTES = 100_000_000
+MAX_INDEX_BYTES = 500_000_000
 
-_NUMBERED = re.compile(r"(.*-)(\d{5})(-of-(\d{5,6})\.safetensors)")
+_NUMBERED = re.compile(
+    r"(?P<stem>.*-)(?P<number>\d{5})(?P<ending>-of-(?P<count>\d{5,6})\.safetensors)"
+)
 
 
-def read_json(file: File, most_bytes: int = MOST_CONFIG_BYTES) -> dict[str, Any]:
-    if file.size > most_bytes:
-        raise InputError(f"{file} is over the limit of {most_bytes:,} bytes")
+class ShardSet(NamedTuple):
+    """What the numbered shards of one model have in common."""
+
+    stem: str
+    size: int
+
+
+def manifest_name(single_file: str | None) -> str:
+    return f"{single_file.removesuffix(SUFFIX)}.{MANIFEST}" if single_file else MANIFEST
+
+
+def read_json(file: File, max_bytes: int = MAX_CONFIG_BYTES) -> dict[str, Any]:
+    if file.size > max_bytes:
+        raise InputError(f"{file} is over the limit of {max_bytes:,} bytes")
     data = file.read()
     refuse_lfs_pointer(file, data)
     try:
@@ -34,7 +47,7 @@ def read_json(file: File, most_bytes: int = MOST_CONFIG_BYTES) -> dict[str, Any]
 
 def read_index(file: File) -> dict[str, str]:
     """Each tensor's file."""
-    listed = read_json(file, MOST_INDEX_BYTES).get("weight_map")
+    listed = read_json(file, MAX_INDEX_BYTES).get("weight_map")
     if not (isinstance(listed, dict) and listed and {*map(type, listed.values())} == {str}):
         raise InputError(f"{file} has no weight_map from tensor names to files; correct it")
     names = {name: require_inside(name, str(file)) for name in set(listed.values())}
@@ -59,10 +72,15 @@ def unindexed_weights(store: Store, files: dict[str, File]) -> list[str]:
     names = [name for name in names if not never_needed(name)] or names
     if not names:
         raise _no_weights(store, files)
-    if sets := {(m[1], m[3], int(m[4])) for name in names if (m := _NUMBERED.fullmatch(name))}:
-        first = 0 if any("-00000-of-" in name for name in names) else 1
-        wanted = {f"{a}{i:05}{b}" for a, b, count in sets for i in range(first, count + first)}
-        return sorted(wanted | {name for name in names if _NUMBERED.fullmatch(name)})
+    if numbered := [match for name in names if (match := _NUMBERED.fullmatch(name))]:
+        first = 0 if any(int(match["number"]) == 0 for match in numbered) else 1
+        one_of_each_set = {(match["stem"], match["ending"]): match for match in numbered}
+        expected = {
+            f"{match['stem']}{number:05}{match['ending']}"
+            for match in one_of_each_set.values()
+            for number in range(first, first + int(match["count"]))
+        }
+        return sorted(expected | {match.string for match in numbered})
     if len(names) > 1 and CONFIG not in files:
         raise InputError(f"{store.describe()} holds {some(names)} and no index; pass one file")
     return names
@@ -93,7 +111,6 @@ def refuse_pipeline(store: Store, files: dict[str, File]) -> None:
     )
 
 
-def shard_set(name: str) -> tuple[str, int] | None:
-    """For a numbered shard, what the others of its set have in common: the stem and the count."""
+def shard_set(name: str) -> ShardSet | None:
     match = _NUMBERED.fullmatch(name)
-    return (match[1], int(match[4])) if match else None
+    return ShardSet(match["stem"], int(match["count"])) if match else None

@@ -1,4 +1,4 @@
-"""The safetensors header, over ranged reads. The library itself hides offsets and needs a path."""
+"""The safetensors header, over ranged reads. The library hides offsets, and needs a local file."""
 
 import math
 import sys
@@ -11,8 +11,8 @@ from msgspec import Meta, Struct
 from fp8conv.errors import InputError
 from fp8conv.storage.base import File
 
-MOST_HEADER_BYTES = 100_000_000  # The format's own limit.
-MOST_DIMENSIONS = 64
+MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
+MAX_DIMENSIONS = 64
 LFS_POINTER = b"version https://git-lfs"
 
 BITS = {
@@ -34,7 +34,7 @@ _Count = Annotated[int, Meta(ge=0)]
 
 
 class Tensor(Struct, frozen=True, gc=False):
-    """A named range of a file. If cut from a larger tensor, `after` bytes of that follow."""
+    """A named range of a file."""
 
     name: str
     dtype: str
@@ -42,42 +42,52 @@ class Tensor(Struct, frozen=True, gc=False):
     file: File
     offset: int
     size: int
-    after: int = 0
+    bytes_after: int = 0  # If it was cut from a larger tensor, how much of that follows it.
 
     def read(self) -> bytearray:
         return self.file.read(self.offset, self.size)
 
 
+class TensorRange(Struct, frozen=True, gc=False):
+    """Some of a tensor's bytes."""
+
+    tensor: Tensor
+    start: int
+    size: int
+
+
 class Header(Struct):
     file: File
-    size: int  # With the eight bytes that give it.
+    size: int  # It includes the eight bytes that give the length.
     metadata: dict[str, str]
     tensors: list[Tensor]  # In file order.
 
 
 class _Entry(Struct, gc=False):
     dtype: str
-    shape: Annotated[tuple[_Count, ...], Meta(max_length=MOST_DIMENSIONS)]
+    shape: Annotated[tuple[_Count, ...], Meta(max_length=MAX_DIMENSIONS)]
     data_offsets: tuple[_Count, _Count]
 
 
-class Output(Struct, gc=False):
-    """A tensor to write. `data` is its content where the plan knows it. `offset` is set when it is
-    placed in a file, and counts from the end of the header."""
+class Output(Struct, frozen=True, gc=False):
+    """A tensor to write."""
 
     name: str
     dtype: str
     shape: Shape
-    data: bytes | None = None
-    size: int = 0
-    offset: int = 0
 
-    def __post_init__(self) -> None:
-        self.size = byte_size(self.dtype, self.shape)
+    @property
+    def size(self) -> int:
+        return byte_size(self.dtype, self.shape)
 
 
 def byte_size(dtype: str, shape: Shape) -> int:
     return math.prod(shape) * BITS[dtype] // 8
+
+
+def same_but_for_ones(shape: Shape, other: Shape) -> bool:
+    """Whether two shapes are equal once their dimensions of size 1 are dropped."""
+    return [size for size in shape if size != 1] == [size for size in other if size != 1]
 
 
 def as_bytes(file: File, size: int | None = None) -> Tensor:
@@ -104,8 +114,8 @@ def read_header(file: File) -> Header:
         raise damaged(f"is truncated: it has only {file.size} bytes")
     if data[8:].lstrip()[:1] != b"{":
         raise InputError(f"{file} is not a safetensors file; convert it to one first")
-    if length > MOST_HEADER_BYTES:
-        raise damaged(f"has a header of {length:,} bytes, over the limit of {MOST_HEADER_BYTES:,}")
+    if length > MAX_HEADER_BYTES:
+        raise damaged(f"has a header of {length:,} bytes, over the limit of {MAX_HEADER_BYTES:,}")
     start = 8 + length
     if start > file.size:
         raise damaged("is truncated within its header")
@@ -136,13 +146,15 @@ def read_header(file: File) -> Header:
 
 
 def write_header(tensors: Iterable[Output], metadata: dict[str, str]) -> bytes:
-    """The bytes before the data, padded so that the data is aligned."""
+    """The header for tensors that lie in this order. It is padded so that the data is aligned."""
     fields: dict[str, object] = {"__metadata__": dict(sorted(metadata.items()))}
+    start = 0
     for tensor in tensors:
-        span = tensor.offset, tensor.offset + tensor.size
-        fields[tensor.name] = _Entry(tensor.dtype, tensor.shape, span)
+        end = start + tensor.size
+        fields[tensor.name] = _Entry(tensor.dtype, tensor.shape, (start, end))
+        start = end
     text = msgspec.json.encode(fields)
     text += b" " * (-len(text) % 8)
-    if len(text) > MOST_HEADER_BYTES:
+    if len(text) > MAX_HEADER_BYTES:
         raise InputError("too many tensors for one file; write a folder, with smaller shards")
     return len(text).to_bytes(8, "little") + text

@@ -14,7 +14,6 @@ from fnmatch import fnmatchcase
 
 from msgspec import Struct
 
-from fp8conv.checkpoint import manifest
 from fp8conv.checkpoint.header import refuse_lfs_pointer
 from fp8conv.errors import InputError, nearest
 from fp8conv.storage.base import File, Listing, Store
@@ -26,6 +25,7 @@ NOT_NEEDED = "not needed to load the model"
 TRAINING = "left by training, and may hold secrets"
 SOURCE_QUANTIZATION = "describes the source's quantization"
 SENTENCE_MODULES = "modules.json"
+MANIFEST = "fp8conv-manifest.json"
 
 _DOCUMENTS = re.compile(
     r"(?i)(readme|model_?card|licen[sc](e|ing)|notice|copying|use_policy|citation)"
@@ -98,7 +98,7 @@ class SideFiles(Struct):
 
 def never_needed(name: str) -> str | None:
     """Why no model needs a file, if that is clear from its name."""
-    if name.endswith(manifest.NAME):
+    if name.endswith(MANIFEST):
         return SOURCE_QUANTIZATION
     return next((why for why, pattern in _NEVER_NEEDED.items() if pattern.fullmatch(name)), None)
 

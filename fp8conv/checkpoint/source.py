@@ -10,16 +10,15 @@ from msgspec import Struct
 
 from fp8conv.checkpoint import files as folder
 from fp8conv.checkpoint import side_files
-from fp8conv.checkpoint.files import CONFIG
+from fp8conv.checkpoint.files import CONFIG, manifest_name
 from fp8conv.checkpoint.header import Header, Tensor, read_header
-from fp8conv.checkpoint.manifest import Manifest, manifest_name, read_manifest
 from fp8conv.checkpoint.side_files import NeededFiles, Patterns, SideFiles, never_needed
 from fp8conv.errors import InputError, some
 from fp8conv.storage.base import WORK_SUFFIX, File, Listing, Store
 from fp8conv.storage.local import LocalStore
 from fp8conv.storage.locate import SUFFIX, PathOrUrl, locate_source
 
-MOST_TENSORS = 2_000_000
+MAX_TENSORS = 2_000_000
 T = TypeVar("T")
 
 
@@ -47,7 +46,7 @@ class Checkpoint:
         self.files, self._skipped = listing.files, listing.skipped
         self.config: dict[str, Any] | None = None
         if CONFIG in self.files:
-            self.config = self._attempt(CONFIG, lambda: folder.read_json(self.files[CONFIG]))
+            self.config = self.attempt(CONFIG, lambda: folder.read_json(self.files[CONFIG]))
         if self.config and "_class_name" in self.config:
             self.diffusers_class = str(self.config["_class_name"])
         if self.single_file:
@@ -59,17 +58,13 @@ class Checkpoint:
     def __str__(self) -> str:
         return self.store.describe(self.single_file or "")
 
-    @cached_property
-    def manifest(self) -> Manifest | None:
-        file = self.files.get(manifest_name(self.single_file))
-        return read_manifest(file) if file else None
-
-    def manifest_or_problem(self) -> Manifest | None:
-        return self._attempt(manifest_name(self.single_file), lambda: self.manifest)
+    @property
+    def manifest_file(self) -> File | None:
+        return self.files.get(manifest_name(self.single_file))
 
     @property
     def short_name(self) -> str:
-        """Of a local checkpoint, without the folders above it, which are nobody else's business."""
+        """A local checkpoint's name, without the folders above it, which may be private."""
         return os.path.basename(os.path.abspath(str(self)))
 
     @property
@@ -82,9 +77,12 @@ class Checkpoint:
 
     def require_sound(self) -> None:
         fatal = [problem for problem in self.problems if problem.fatal]
+        if len(fatal) > 1:
+            raise InputError(
+                f"{fatal[0].text} ({len(fatal) - 1} more: `fp8conv verify` lists them)"
+            )
         if fatal:
-            others = f" ({len(fatal) - 1} more: `fp8conv verify` lists them)" * (len(fatal) > 1)
-            raise InputError(fatal[0].text + others)
+            raise InputError(fatal[0].text)
 
     @cached_property
     def needed_files(self) -> NeededFiles:
@@ -99,7 +97,7 @@ class Checkpoint:
             judged |= dict.fromkeys(side_files.QUANTIZATION_FILES, side_files.SOURCE_QUANTIZATION)
         taken = {file.name for file in self.own_files()}
         chosen = side_files.choose_side_files(self.needed_files, judged, taken, patterns)
-        if self.single_file:  # What else lies beside one file is not the model's, or our business.
+        if self.single_file:  # The other files in its folder need not belong to it.
             chosen.left_out.clear()
         return chosen
 
@@ -108,7 +106,8 @@ class Checkpoint:
         described = [file for file in (self.files.get(CONFIG), self.index) if file]
         return described + [header.file for header in self.headers]
 
-    def _attempt(self, name: str, action: Callable[[], T]) -> T | None:
+    def attempt(self, name: str, action: Callable[[], T]) -> T | None:
+        """Call `action`. If it finds damage, that becomes a problem of the file `name`."""
         try:
             return action()
         except InputError as error:
@@ -133,7 +132,7 @@ class Checkpoint:
         if file is None:
             remedy = "; check the address and the credential variables" if self.store.remote else ""
             raise InputError(f"{self} does not exist, or is no file that you may read{remedy}")
-        if (numbered := folder.shard_set(name)) and numbered[1] > 1:
+        if (numbered := folder.shard_set(name)) and numbered.size > 1:
             raise InputError(f"{self} is one shard of a model; pass its folder")
         names = [manifest_name(name)] if self.store.listable else []
         if isinstance(self.store, LocalStore) and self.store.occupied(CONFIG):
@@ -164,10 +163,10 @@ class Checkpoint:
         self.index = folder.find_index(self.store, self.files)
         if self.index is None:
             find = partial(folder.unindexed_weights, self.store, self.files)
-            self._read_headers(self._attempt(str(self), find) or [])
+            self._read_headers(self.attempt(str(self), find) or [])
         else:
             index = self.index
-            listed = self._attempt(index.name, lambda: folder.read_index(index))
+            listed = self.attempt(index.name, lambda: folder.read_index(index))
             if listed is None:
                 return
             self._read_headers(sorted(set(listed.values())))
@@ -199,7 +198,7 @@ class Checkpoint:
             if not predicts and folder.shard_set(name) not in {None, *live_sets}:
                 self._other_weights[name] = "a leftover shard of another set"
                 continue
-            header = self._attempt(name, partial(read_header, file))
+            header = self.attempt(name, partial(read_header, file))
             if header is None:
                 continue
             if any(tensor.name in self.tensors for tensor in header.tensors):
@@ -222,7 +221,7 @@ class Checkpoint:
             self.problems += [Problem(name, text) for name in missing]
 
         def read(name: str) -> Header | None:
-            return self._attempt(name, lambda: read_header(self.files[name]))
+            return self.attempt(name, lambda: read_header(self.files[name]))
 
         present = [name for name in names if name in self.files]
         for header in in_parallel(read, present, self.store):
@@ -232,8 +231,8 @@ class Checkpoint:
     def _add(self, header: Header) -> None:
         self.headers.append(header)
         tensors = self.tensors
-        if len(tensors) + len(header.tensors) > MOST_TENSORS:
-            raise InputError(f"{self} has more than the limit of {MOST_TENSORS:,} tensors")
+        if len(tensors) + len(header.tensors) > MAX_TENSORS:
+            raise InputError(f"{self} has more than the limit of {MAX_TENSORS:,} tensors")
         for tensor in header.tensors:
             if (first := tensors.setdefault(tensor.name, tensor)) is not tensor:
                 text = f"{tensor.name} is in both {first.file} and {header.file}; remove one"

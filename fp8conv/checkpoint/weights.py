@@ -6,20 +6,34 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from fp8conv.checkpoint.header import Shape, Tensor
-from fp8conv.scheme import Scheme
+from fp8conv.formats.format import Format, Part
+
+
+class Smoothing(Struct, frozen=True):
+    """A value for each column. What is quantized is `(x + shift) * smooth`."""
+
+    shift: Tensor
+    smooth: Tensor
 
 
 class Encoding(Struct, frozen=True, gc=False):
-    scheme: Scheme
-    scales: Tensor
-    packed: bool = False
-    smoothing: tuple[Tensor, ...] = ()  # Shift and smooth.
-    extras: tuple[Tensor, ...] = ()  # Belong to it, but play no part in decoding.
-    twin: "Weight | None" = None  # The same values again, quantized column-wise.
+    """How a weight is stored, and in which tensors."""
+
+    format: Format
+    parts: dict[Part, Tensor]
+    smoothing: Smoothing | None = None
+    extras: tuple[Tensor, ...] = ()  # They belong to the weight, but play no part in decoding it.
+    columnwise: "Weight | None" = None  # A second copy of the values, quantized column-wise.
+
+    @property
+    def inputs(self) -> list[Tensor]:
+        """The tensors that are read to decode the weight."""
+        vectors = [self.smoothing.shift, self.smoothing.smooth] if self.smoothing else []
+        return [*self.parts.values(), *vectors]
 
 
 class Weight(Struct, frozen=True, gc=False):
-    """`name` and `shape` are those of the values, whatever form they are stored in."""
+    """`name` and `shape` are those of the values. `tensor` holds the values, or their codes."""
 
     name: str
     shape: Shape
@@ -27,50 +41,44 @@ class Weight(Struct, frozen=True, gc=False):
     encoding: Encoding | None = None
 
     @property
-    def column_major(self) -> bool:
-        return self.encoding is not None and self.encoding.scheme.column_major
-
-    @property
-    def stored_shape(self) -> tuple[int, int]:
-        """The rows and columns of one matrix as it lies, without padding."""
-        rows, cols = self.shape[-2:]
-        return (cols, rows) if self.column_major else (rows, cols)
-
-    @property
-    def parts(self) -> tuple[Tensor, ...]:
+    def inputs(self) -> list[Tensor]:
         """The tensors that are read to get the values."""
-        if self.encoding is None:
-            return (self.tensor,)
-        return (self.tensor, self.encoding.scales, *self.encoding.smoothing)
+        return self.encoding.inputs if self.encoding else [self.tensor]
 
     @property
-    def tensors(self) -> tuple[Tensor, ...]:
+    def tensors(self) -> list[Tensor]:
         """Every tensor that belongs to it."""
         if self.encoding is None:
-            return (self.tensor,)
-        twin = self.encoding.twin
-        return (*self.parts, *self.encoding.extras, *(twin.parts[:2] if twin else ()))
+            return [self.tensor]
+        copy = self.encoding.columnwise
+        return [*self.inputs, *self.encoding.extras, *(copy.inputs if copy else ())]
+
+    @property
+    def plain_dtype(self) -> str:
+        """Its dtype if it is written unquantized and nobody has asked for another."""
+        return "BF16" if self.encoding else self.tensor.dtype
 
     def matrices(self) -> list["Weight"]:
-        """A stack as its matrices."""
+        """A weight of more than two dimensions is a stack of matrices. These are they."""
         if len(self.shape) == 2:
             return [self]
-        count, encoding = math.prod(self.shape[:-2]), self.encoding
+        count = math.prod(self.shape[:-2])
+        return [self._matrix(index, count) for index in range(count)]
 
-        def cut(tensor: Tensor, i: int) -> Tensor:
+    def _matrix(self, index: int, count: int) -> "Weight":
+        def cut(tensor: Tensor) -> Tensor:
             size = tensor.size // count
-            after = (count - 1 - i) * size
-            return replace(tensor, offset=tensor.offset + i * size, size=size, after=after)
+            offset, bytes_after = tensor.offset + index * size, (count - 1 - index) * size
+            return replace(tensor, offset=offset, size=size, bytes_after=bytes_after)
 
-        return [
-            Weight(
-                self.name,
-                self.shape[-2:],
-                cut(self.tensor, i),
-                encoding and replace(encoding, scales=cut(encoding.scales, i)),
-            )
-            for i in range(count)
-        ]
+        encoding = self.encoding
+        if encoding:
+            encoding = replace(encoding, parts={p: cut(t) for p, t in encoding.parts.items()})
+        return Weight(self.name, self.shape[-2:], cut(self.tensor), encoding)
+
+
+def plain_weight(tensor: Tensor) -> Weight:
+    return Weight(tensor.name, tensor.shape, tensor)
 
 
 def module_of(name: str) -> str:
@@ -78,8 +86,11 @@ def module_of(name: str) -> str:
 
 
 def sibling(name: str, leaf: str) -> str:
-    """The name of a tensor that goes with a weight: `M.weight` and `input_scale` give
-    `M.input_scale`; a bare parameter `P` and `weight_scale` give `P_scale`."""
+    """The name of a tensor that goes with a weight.
+
+    `M.weight` and `input_scale` give `M.input_scale`. A bare parameter `P` and `weight_scale` give
+    `P_scale`.
+    """
     if name.endswith(".weight"):
-        return name[:-6] + leaf
+        return name.removesuffix("weight") + leaf
     return f"{name}_{leaf.removeprefix('weight_')}"

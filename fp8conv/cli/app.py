@@ -28,7 +28,7 @@ app = typer.Typer(
 
 
 def _recipe_names() -> list[str]:
-    from fp8conv.recipe import built_in_recipes
+    from fp8conv.recipes.recipe import built_in_recipes
 
     return list(built_in_recipes())
 
@@ -121,7 +121,7 @@ def quantize(
         str | None,
         typer.Option(
             metavar="NAME",
-            help="Instead of the recipe's: compressed-tensors, deepseek, comfyui, diffusers, raw.",
+            help="Write this dialect instead of the recipe's, such as deepseek or raw.",
         ),
     ] = None,
     dry_run: DryRun = False,
@@ -302,7 +302,7 @@ def calibrate(
       fp8conv calibrate ./model scales.safetensors --text sample.txt
     """
     with session(json, quiet):
-        from fp8conv.models.calibrate import calibrate
+        from fp8conv.model.calibrate import calibrate
 
         calibration = calibrate(
             source, output, text, dtype=dtype, device=device, overwrite=overwrite, revision=revision

@@ -6,20 +6,21 @@ import re
 from collections import Counter, defaultdict
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import jinja2
 from msgspec import Struct
 
+from fp8conv.architectures.names import fold
 from fp8conv.cli.progress import size_text
 from fp8conv.commands.inspect import describe_entries, fold_rows
+from fp8conv.commands.results import Described, Summary, Verdict, ranked
 from fp8conv.errors import InputError, MachineError
-from fp8conv.planning.families import fold
-from fp8conv.results import Described, Summary, Verdict, ranked
 from fp8conv.storage.locate import is_within, local_path
 
-MOST_COLUMNS, MOST_ROWS, MOST_MAPS = 96, 60, 8
+MAX_COLUMNS, MAX_ROWS, MAX_MAPS = 96, 60, 8
 SHADES = 8
-_LAYERED = re.compile(r"(?:(.*?)\.)??(\d{1,9})\.(.*)", re.DOTALL)
+_LAYERED = re.compile(r"(?:(?P<stack>.*?)\.)??(?P<layer>\d{1,9})\.(?P<part>.*)", re.DOTALL)
 
 
 class Cell(Struct):
@@ -28,6 +29,12 @@ class Cell(Struct):
     name: str
     sqnr: float
     count: int = 1
+
+
+class _Member(NamedTuple):
+    layer: int
+    part: str
+    cell: Cell
 
 
 class HeatMap(Struct):
@@ -71,15 +78,16 @@ def heat_maps(tensors: dict[str, Described]) -> list[HeatMap]:
     for name, tensor in tensors.items():
         if tensor.error:
             match = _LAYERED.fullmatch(name.removesuffix(".weight"))
-            stack, layer, part = (
-                (match[1] or "layers", int(match[2]), match[3]) if match else ("other", 0, name)
-            )
             sqnr = math.inf if tensor.error.sqnr is None else tensor.error.sqnr
-            stacks[stack].append((layer, fold(part), Cell(name, sqnr)))
+            if match:
+                member = _Member(int(match["layer"]), fold(match["part"]), Cell(name, sqnr))
+                stacks[match["stack"] or "layers"].append(member)
+            else:
+                stacks["other"].append(_Member(0, fold(name), Cell(name, sqnr)))
     maps = []
-    for title, members in sorted(stacks.items(), key=lambda item: -len(item[1]))[:MOST_MAPS]:
-        layers = sorted({layer for layer, _, _ in members})
-        width = math.ceil(len(layers) / MOST_COLUMNS)
+    for title, members in sorted(stacks.items(), key=lambda item: -len(item[1]))[:MAX_MAPS]:
+        layers = sorted({member.layer for member in members})
+        width = math.ceil(len(layers) / MAX_COLUMNS)
         column_of = {layer: i // width for i, layer in enumerate(layers)}
         columns = [str(layer) for layer in layers[::width]]
         rows: dict[str, list[Cell | None]] = {}
@@ -90,17 +98,19 @@ def heat_maps(tensors: dict[str, Described]) -> list[HeatMap]:
                 cell.count = other.count + 1
             row[column_of[layer]] = cell
         worst_first = sorted(rows, key=lambda part: min(cell.sqnr for cell in rows[part] if cell))
-        title += f", {width} layers to a column" * (width > 1)
-        title += f", the worst {MOST_ROWS} of {len(rows)} projections" * (len(rows) > MOST_ROWS)
+        if width > 1:
+            title += f", {width} layers to a column"
+        if len(rows) > MAX_ROWS:
+            title += f", the worst {MAX_ROWS} of {len(rows)} projections"
         maps.append(
-            HeatMap(title, columns, {part: rows[part] for part in sorted(worst_first[:MOST_ROWS])})
+            HeatMap(title, columns, {part: rows[part] for part in sorted(worst_first[:MAX_ROWS])})
         )
     return maps
 
 
 def write_report(result: Summary | Verdict, report: str) -> None:
     tensors = describe_entries(result.tensors) if isinstance(result, Summary) else result.tensors
-    worst = ranked((name, tensor.error) for name, tensor in tensors.items())
+    worst = ranked(tensors)
     # At least 4 dB of range, or a uniformly good model would look patchy.
     high = math.ceil(worst[-1].sqnr) if worst else 0
     low = min(math.floor(worst[0].sqnr), high - 4) if worst else -4

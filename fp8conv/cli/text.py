@@ -8,18 +8,26 @@ from typing import Any
 import msgspec
 
 from fp8conv import _native
-from fp8conv.checkpoint.manifest import Manifest
 from fp8conv.checkpoint.side_files import NOT_NEEDED
 from fp8conv.cli.progress import size_text
+from fp8conv.commands.collector import paused_collector
 from fp8conv.commands.inspect import Inspection, Row, describe_entries, fold_rows
-from fp8conv.engine.devices import gpu_names
-from fp8conv.engine.machines import paused_collector
-from fp8conv.errors import InputError, printable, some
-from fp8conv.recipe import DEFAULT_RECIPE, Recipe, built_in_recipes, load_recipe, recipe_path
-from fp8conv.results import Calibration, Summary, Verdict
+from fp8conv.commands.results import Summary, Verdict
+from fp8conv.dialects import TARGETS
+from fp8conv.errors import InputError, counted, printable, some
+from fp8conv.manifest.version1 import Manifest
+from fp8conv.model.results import Calibration
+from fp8conv.recipes.recipe import (
+    DEFAULT_RECIPE,
+    Recipe,
+    built_in_recipes,
+    load_recipe,
+    recipe_path,
+)
+from fp8conv.runtime.devices import gpu_names
 from fp8conv.version import VERSION
 
-MOST_PROBLEMS = 50
+MAX_PROBLEMS = 50
 
 
 def result_text(result: Summary | Verdict | Inspection | Calibration) -> str:
@@ -56,10 +64,6 @@ def _field(label: str, text: str) -> list[str]:
     )
 
 
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
-
-
 def _table(rows: list[Row]) -> Iterator[str]:
     """Rows under a heading for each scheme, and for each reason to keep."""
     sections: dict[str, list[Row]] = {}
@@ -86,13 +90,13 @@ def _summary(summary: Summary) -> Iterator[str]:
         yield ""
     heading = {"written": verb.capitalize(), "planned": "Would write", "up to date": "Up to date:"}
     yield f"{heading[summary.status]} {summary.destination}"
-    resumed = f", {summary.resumed_shards} resumed" * bool(summary.resumed_shards)
+    resumed = f", {summary.resumed_shards} resumed" if summary.resumed_shards else ""
     sizes = f"{size_text(summary.source_bytes)} -> {size_text(summary.output_bytes)}"
-    yield from _field("size", f"{sizes} in {_count(summary.shards, 'shard')}{resumed}")
+    yield from _field("size", f"{sizes} in {counted(summary.shards, 'shard')}{resumed}")
     if summary.device:
         rate = size_text(summary.source_bytes / max(summary.seconds, 1e-3))
         yield from _field("time", f"{summary.seconds:.2f} s ({rate}/s) on {summary.device}")
-    schemes = f" as {', '.join(summary.schemes)}" * bool(summary.schemes)
+    schemes = f" as {', '.join(summary.schemes)}" if summary.schemes else ""
     kept = f"{summary.kept:,} kept ({summary.kept_share:.1%} of the bytes)"
     yield from _field("tensors", f"{summary.quantized:,} {verb}{schemes}; {kept}")
     if summary.worst:
@@ -123,12 +127,12 @@ def _left_out(left_out: dict[str, str]) -> Iterator[str]:
 
 
 def _verdict(verdict: Verdict) -> Iterator[str]:
-    outcome = "OK" if verdict.ok else f"FAILED, {_count(len(verdict.problems), 'problem')}"
+    outcome = "OK" if verdict.ok else f"FAILED, {counted(len(verdict.problems), 'problem')}"
     yield f"{outcome}: {verdict.path} ({verdict.dialect})"
-    for finding in verdict.problems[:MOST_PROBLEMS]:
+    for finding in verdict.problems[:MAX_PROBLEMS]:
         yield from _field("", f"- {finding.problem}")
-    if len(verdict.problems) > MOST_PROBLEMS:
-        yield f"  - and {len(verdict.problems) - MOST_PROBLEMS:,} more, which --json lists"
+    if len(verdict.problems) > MAX_PROBLEMS:
+        yield f"  - and {len(verdict.problems) - MAX_PROBLEMS:,} more, which --json lists"
     yield from _field("checked", "; ".join(verdict.checked) or "nothing")
     if verdict.skipped:
         yield from _field(
@@ -153,7 +157,7 @@ def _inspection(inspection: Inspection) -> Iterator[str]:
     manifest = "with" if inspection.has_manifest else "without"
     yield from _field("dialect", f"{inspection.dialect}, {manifest} a manifest")
     by_dtype = inspection.bytes_by_dtype
-    total = f"{size_text(sum(by_dtype.values()))} in {_count(inspection.shards, 'shard')}"
+    total = f"{size_text(sum(by_dtype.values()))} in {counted(inspection.shards, 'shard')}"
     yield from _field(
         "size", f"{total}: {', '.join(f'{size_text(n)} {t}' for t, n in by_dtype.items())}"
     )
@@ -182,7 +186,7 @@ def _pretty(value: object) -> str:
 
 def recipes_text(name: str | None, json: bool) -> str:
     if name:
-        recipe = load_recipe(name)
+        recipe = load_recipe(name, TARGETS)
         return (
             _pretty(recipe)
             if json
@@ -190,11 +194,14 @@ def recipes_text(name: str | None, json: bool) -> str:
         )
     known = built_in_recipes()
     if json:
-        return _pretty({name: load_recipe(name) for name in known})
+        return _pretty({name: load_recipe(name, TARGETS) for name in known})
     lines = []
     for name, path in known.items():
-        recipe, about = load_recipe(name), path.read_text().splitlines()[0].removeprefix("# ")
-        label = name + " (default)" * (name == DEFAULT_RECIPE)
+        recipe, about = (
+            load_recipe(name, TARGETS),
+            path.read_text().splitlines()[0].removeprefix("# "),
+        )
+        label = f"{name} (default)" if name == DEFAULT_RECIPE else name
         lines += [
             f"{label:<23} {recipe.target:<19} {recipe.scheme}",
             f"  {about}",
@@ -206,9 +213,10 @@ def schema_text(of: str) -> str:
     kinds = {"recipe": Recipe, "manifest": Manifest}
     if of not in kinds:
         raise InputError(f"there are schemas for 'recipe' and 'manifest', not for '{of}'")
-    return _pretty(
-        {"$schema": "https://json-schema.org/draft/2020-12/schema"} | msgspec.json.schema(kinds[of])
-    )
+    schema = msgspec.json.schema(kinds[of])
+    if kinds[of] is Recipe:
+        schema["$defs"]["Recipe"]["properties"]["target"]["enum"] = list(TARGETS)
+    return _pretty({"$schema": "https://json-schema.org/draft/2020-12/schema"} | schema)
 
 
 def version_text() -> str:

@@ -1,1 +1,1 @@
-"""The commands as Python functions, and the destination that they write safely."""
+"""The commands, as Python functions."""

@@ -1,4 +1,4 @@
-"""quantize and dequantize: two plans for the same writing."""
+"""quantize and dequantize. They make different plans, and write them in the same way."""
 
 import math
 import os
@@ -8,23 +8,27 @@ from typing import TypedDict, Unpack
 
 from msgspec.structs import replace
 
-from fp8conv.checkpoint.manifest import Manifest
 from fp8conv.checkpoint.side_files import Patterns
 from fp8conv.checkpoint.source import Checkpoint
-from fp8conv.engine.machines import open_engine, paused_collector
-from fp8conv.engine.pipeline import Progress, source_bytes
+from fp8conv.commands.collector import paused_collector
+from fp8conv.commands.results import Finding, Summary, ranked
+from fp8conv.dialects import TARGETS
+from fp8conv.dialects.reading import Contents, read_sound_contents
 from fp8conv.errors import CheckError, InputError, nearest, some
+from fp8conv.manifest.recipes import recorded_scheme
+from fp8conv.manifest.version1 import Manifest
 from fp8conv.output.destination import Destination
 from fp8conv.output.writing import Writing
-from fp8conv.planning.conversion import Conversion, Work
-from fp8conv.planning.dequantize import plan_dequantize
-from fp8conv.planning.quantize import plan_quantize
-from fp8conv.recipe import DEFAULT_RECIPE, load_recipe
-from fp8conv.results import Finding, Summary, ranked
+from fp8conv.plan.conversion import Conversion
+from fp8conv.plan.dequantize import plan_dequantize
+from fp8conv.plan.plan import Plan
+from fp8conv.plan.quantize import plan_quantize
+from fp8conv.recipes.recipe import DEFAULT_RECIPE, load_recipe
+from fp8conv.runtime.executor import Progress
+from fp8conv.runtime.opening import open_executor
 from fp8conv.storage.locate import PathOrUrl, Place
-from fp8conv.targets import TARGETS
-from fp8conv.targets.diffusers import Diffusers, loading_call
-from fp8conv.targets.reading import Contents, read_contents
+
+Planner = Callable[[Checkpoint, Contents, Destination], Conversion]
 
 
 class Options(TypedDict, total=False):
@@ -40,7 +44,7 @@ class Options(TypedDict, total=False):
     ray: str | None
     include: Sequence[str]
     exclude: Sequence[str]
-    progress: Progress | None  # Called with the source bytes done and in all, for each phase.
+    progress: Progress | None  # It gets the source bytes done and their total, in each phase.
 
 
 def quantize(
@@ -53,7 +57,7 @@ def quantize(
     **options: Unpack[Options],
 ) -> Summary:
     """Quantize a checkpoint by a built-in recipe or a YAML file. Raises an `Fp8convError`."""
-    loaded = load_recipe(recipe)
+    loaded = load_recipe(recipe, TARGETS)
     if target is not None:
         if target.lower() not in TARGETS:
             raise InputError(
@@ -62,8 +66,8 @@ def quantize(
         loaded = replace(loaded, target=target.lower())
     require_number(min_sqnr)
 
-    def plan(checkpoint: Checkpoint, contents: Contents, single_file: bool) -> Work:
-        return plan_quantize(checkpoint, contents, loaded, single_file)
+    def plan(checkpoint: Checkpoint, contents: Contents, place: Destination) -> Conversion:
+        return plan_quantize(checkpoint, contents, loaded, place.single_file is not None)
 
     return _convert(source, destination, plan, min_sqnr, options)
 
@@ -73,7 +77,7 @@ def dequantize(
 ) -> Summary:
     """Decode a quantized checkpoint to `bf16`, `f16` or `f32`. Raises an `Fp8convError`."""
 
-    def plan(checkpoint: Checkpoint, contents: Contents, single_file: bool) -> Work:
+    def plan(checkpoint: Checkpoint, contents: Contents, place: Destination) -> Conversion:
         return plan_dequantize(checkpoint, contents, dtype.lower())
 
     return _convert(source, destination, plan, None, options)
@@ -105,82 +109,84 @@ def _patterns(options: Options) -> Patterns:
     )
 
 
+def _make_plan(source: PathOrUrl, place: Destination, planner: Planner, options: Options) -> Plan:
+    checkpoint = Checkpoint(source, options.get("revision"))
+    _require_apart(checkpoint, place)
+    contents = read_sound_contents(checkpoint)
+    conversion, shard_size = planner(checkpoint, contents, place), options.get("max_shard_size")
+    return Plan(checkpoint, contents, conversion, place.single_file, shard_size, _patterns(options))
+
+
 def _convert(
     source: PathOrUrl,
     destination: PathOrUrl,
-    plan: Callable[[Checkpoint, Contents, bool], Work],
+    planner: Planner,
     min_sqnr: float | None,
     options: Options,
 ) -> Summary:
     if unknown := options.keys() - Options.__annotations__:
         raise TypeError(f"unexpected keyword argument {unknown.pop()!r}")
-    start, dry_run = time.monotonic(), options.get("dry_run")
-    machines = options.get("device", "auto"), options.get("workers"), options.get("ray")
-    with open_engine(*(("cpu", None, None) if dry_run else machines)) as engine:
+    start, place = time.monotonic(), Destination(destination, options.get("sync", True))
+    if options.get("dry_run"):
         with paused_collector():
-            place = Destination(destination, options.get("sync", True))
-            checkpoint = Checkpoint(source, options.get("revision"))
-            _require_apart(checkpoint, place)
-            checkpoint.require_sound()
-            contents = read_contents(checkpoint)
-            checkpoint.require_sound()
-            work = plan(checkpoint, contents, place.single_file is not None)
-            shard_size = options.get("max_shard_size")
-            conversion = Conversion(
-                checkpoint, contents, work, shard_size, place.single_file, _patterns(options)
-            )
-            if dry_run:
-                entries = (conversion.entries(shard) for shard in conversion.shards)
-                planned = conversion.manifest("", {}, {k: v for e in entries for k, v in e.items()})
-                return _summary(conversion, contents, place, planned, "planned", start)
+            plan = _make_plan(source, place, planner, options)
+            return _summary(plan, place, plan.planned_manifest(), "planned", start)
 
-        def require_min_sqnr(manifest: Manifest) -> None:
+    device, workers, ray = options.get("device", "auto"), options.get("workers"), options.get("ray")
+    with open_executor(device, workers, ray) as executor:  # A GPU starts while the plan is made.
+        with paused_collector():
+            plan = _make_plan(source, place, planner, options)
+
+        def gate(manifest: Manifest) -> None:
             assert min_sqnr is not None
-            worst = ranked((name, entry.error) for name, entry in manifest.tensors.items())
-            if low := [tensor for tensor in worst if tensor.sqnr < min_sqnr]:
-                failed = _summary(conversion, contents, place, manifest, "failed", start)
-                failed.problems = [
-                    Finding(t.name, f"{t.name} has an SQNR of {t.sqnr} dB, below {min_sqnr:g}")
-                    for t in low
-                ]
-                raise CheckError(
-                    f"{len(low)} tensors are below --min-sqnr {min_sqnr:g}: "
-                    f"{some(f'{t.name} ({t.sqnr} dB)' for t in low)}. Nothing was written; keep "
-                    "them with a rule, or use a finer scheme",
-                    failed,
-                )
+            _require_min_sqnr(_summary(plan, place, manifest, "failed", start), min_sqnr)
 
-        gate = None if min_sqnr is None else require_min_sqnr
-        overwrite, progress = options.get("overwrite", False), options.get("progress")
-        writing = Writing(conversion, place, engine, overwrite, gate, progress)
+        writing = Writing(
+            plan,
+            place,
+            executor,
+            overwrite=options.get("overwrite", False),
+            gate=None if min_sqnr is None else gate,
+            progress=options.get("progress"),
+        )
         manifest = writing.run()
         status = "up to date" if writing.up_to_date else "written"
-        summary = _summary(conversion, contents, place, manifest, status, start)
+        summary = _summary(plan, place, manifest, status, start)
         summary.resumed_shards, summary.set_aside = writing.resumed, writing.publisher.set_aside
-        summary.device = None if writing.up_to_date else engine.describe()
+        summary.device = None if writing.up_to_date else executor.describe()
         return summary
 
 
-def _summary(
-    conversion: Conversion,
-    contents: Contents,
-    place: Destination,
-    manifest: Manifest,
-    status: str,
-    start: float,
-) -> Summary:
-    work, checkpoint = conversion.work, conversion.source
-    converted = [
-        job
-        for job in work.jobs
-        if job.products[0].scheme or (work.dtype and job.matrices[0][0].encoding)
+def _require_min_sqnr(summary: Summary, min_sqnr: float) -> None:
+    low = [tensor for tensor in ranked(summary.tensors) if tensor.sqnr < min_sqnr]
+    if not low:
+        return
+    summary.problems = [
+        Finding(tensor.name, f"{tensor.name} has an SQNR of {tensor.sqnr} dB, below {min_sqnr:g}")
+        for tensor in low
     ]
-    count = sum(len(job.products) for job in converted)
-    total = sum(weight.tensor.size for weight in contents.weights.values())
-    worst = ranked((name, entry.error) for name, entry in manifest.tensors.items())
-    for_diffusers = isinstance(work.target, Diffusers)
+    listed = some(f"{tensor.name} ({tensor.sqnr} dB)" for tensor in low)
+    raise CheckError(
+        f"{len(low)} tensors are below --min-sqnr {min_sqnr:g}: {listed}. Nothing was written; "
+        "keep them with a rule, or use a finer scheme",
+        summary,
+    )
+
+
+def _summary(
+    plan: Plan, place: Destination, manifest: Manifest, status: str, start: float
+) -> Summary:
+    conversion, checkpoint = plan.conversion, plan.source
+    if conversion.operation == "quantize":
+        converted = [job for job in conversion.jobs if job.items[0].scheme]
+    else:
+        converted = [job for job in conversion.jobs if job.sources[0].encoding]
+    count = sum(len(job.items) for job in converted)
+    total_bytes = sum(weight.tensor.size for weight in plan.contents.weights.values())
+    converted_bytes = sum(job.source_bytes for job in converted)
+    worst = ranked(manifest.tensors)
     return Summary(
-        operation=work.operation,
+        operation=conversion.operation,
         status=status,
         source=str(checkpoint),
         destination=str(place),
@@ -188,19 +194,19 @@ def _summary(
         device=None,
         seconds=round(time.monotonic() - start, 3),
         source_bytes=sum(tensor.size for tensor in checkpoint.tensors.values()),
-        output_bytes=sum(shard.size for shard in conversion.shards),
-        shards=len(conversion.shards),
+        output_bytes=sum(shard.data_bytes for shard in plan.shards),
+        shards=len(plan.shards),
         resumed_shards=0,
         quantized=count,
         kept=len(manifest.tensors) - count,
-        kept_share=round(1 - sum(map(source_bytes, converted)) / max(total, 1), 4),
+        kept_share=round(1 - converted_bytes / max(total_bytes, 1), 4),
         worst=worst[0] if worst else None,
-        schemes=manifest.schemes,
+        schemes={label: recorded_scheme(record) for label, record in manifest.schemes.items()},
         tensor_parallel=manifest.tensor_parallel,
-        left_out=conversion.left_out,
+        left_out=plan.left_out,
         set_aside={},
         notes=manifest.notes,
-        load_with=loading_call(checkpoint, str(place)) if for_diffusers else None,
+        load_with=conversion.dialect.loading_call(checkpoint, str(place)),
         problems=[],
         tensors=manifest.tensors,
     )

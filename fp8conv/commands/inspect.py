@@ -1,31 +1,32 @@
 """inspect: what a checkpoint holds, from its headers and its manifest."""
 
 from collections import Counter
+from functools import cache
 
 from msgspec import Struct
 
+from fp8conv.architectures.families import Family
+from fp8conv.architectures.names import fold
 from fp8conv.checkpoint.header import byte_size
-from fp8conv.checkpoint.manifest import Entry, Manifest
 from fp8conv.checkpoint.source import Checkpoint
-from fp8conv.engine.machines import paused_collector
-from fp8conv.planning.families import Family, fold
-from fp8conv.planning.selection import default_choice
-from fp8conv.results import Described, Worst, ranked
-from fp8conv.scheme import Scheme
+from fp8conv.commands.collector import paused_collector
+from fp8conv.commands.results import Described, Worst, ranked
+from fp8conv.dialects.reading import Contents, read_contents
+from fp8conv.manifest.files import manifest_or_problem
+from fp8conv.manifest.version1 import Entry, Manifest
 from fp8conv.storage.locate import PathOrUrl
-from fp8conv.targets.reading import Contents, read_contents
 
 
 class Row(Struct):
     """Weights that differ only in the numbers of their names. `sqnr` is the worst of theirs."""
 
     name: str
-    count: int
     shape: tuple[int, ...]
-    size: int
     scheme: str | None
     kept: str | None
-    sqnr: float | None
+    count: int = 0
+    size: int = 0
+    sqnr: float | None = None
 
 
 class Inspection(Struct, kw_only=True):
@@ -48,17 +49,20 @@ def inspect(path: PathOrUrl, *, revision: str | None = None) -> Inspection:
     with paused_collector():
         checkpoint = Checkpoint(path, revision)
         checkpoint.require_sound()
-        contents, manifest = read_contents(checkpoint), checkpoint.manifest_or_problem()
+        contents, manifest = read_contents(checkpoint), manifest_or_problem(checkpoint)
         tensors = describe(contents, manifest, Family(checkpoint.config))
         rows, by_dtype = fold_rows(tensors), Counter[str]()
     for tensor in checkpoint.tensors.values():
         by_dtype[tensor.dtype] += tensor.size
     schemes, kept = Counter[str](), Counter[str]()
     for row in rows:
-        (schemes if row.scheme else kept)[row.scheme or row.kept or ""] += row.count
+        if row.scheme:
+            schemes[row.scheme] += row.count
+        else:
+            kept[row.kept or ""] += row.count
     return Inspection(
         path=str(checkpoint),
-        dialect=contents.dialect.name,
+        dialect=contents.declaration.label,
         revision=checkpoint.store.revision,
         has_manifest=manifest is not None,
         shards=len(checkpoint.headers),
@@ -66,7 +70,7 @@ def inspect(path: PathOrUrl, *, revision: str | None = None) -> Inspection:
         schemes=dict(schemes.most_common()),
         kept=dict(kept.most_common()),
         tensor_parallel=manifest.tensor_parallel if manifest else None,
-        worst=ranked((name, tensor.error) for name, tensor in tensors.items())[:10],
+        worst=ranked(tensors)[:10],
         rows=rows,
         problems=[problem.text for problem in checkpoint.problems],
     )
@@ -74,23 +78,17 @@ def inspect(path: PathOrUrl, *, revision: str | None = None) -> Inspection:
 
 def describe(contents: Contents, manifest: Manifest | None, family: Family) -> dict[str, Described]:
     """Without a manifest, the reason for keeping a weight is the one that we would have had."""
-    tensors, entries, any_scheme = {}, manifest.tensors if manifest else {}, Scheme()
-    labels: dict[Scheme, str] = {}
+    tensors, entries, label = {}, manifest.tensors if manifest else {}, cache(str)
     for name, weight in contents.weights.items():
         described = Described(weight.shape, sum([tensor.size for tensor in weight.tensors]))
         if entry := entries.get(name):
-            described.scheme, described.kept, described.error = (
-                entry.scheme,
-                entry.kept,
-                entry.error,
-            )
+            described.scheme, described.kept = entry.scheme, entry.kept
+            described.error = entry.error
         elif weight.encoding:
-            scheme = weight.encoding.scheme
-            described.scheme = labels.get(scheme) or labels.setdefault(scheme, str(scheme))
+            described.scheme = label(weight.encoding.format)
         else:
-            described.kept = (
-                default_choice(weight, family, any_scheme).kept or "a linear layer, unquantized"
-            )
+            reason = family.role_of(weight, contents.weights).reason
+            described.kept = reason or "a linear layer, unquantized"
         tensors[name] = described
     return tensors
 
@@ -112,12 +110,13 @@ def describe_entries(entries: dict[str, Entry]) -> dict[str, Described]:
 def fold_rows(tensors: dict[str, Described]) -> list[Row]:
     rows: dict[tuple[object, ...], Row] = {}
     for name, tensor in tensors.items():
-        key = fold(name), tensor.shape, tensor.scheme, tensor.kept
+        folded = fold(name)
+        key = folded, tensor.shape, tensor.scheme, tensor.kept
         row = rows.get(key)
         if row is None:
-            row = rows[key] = Row(name, 0, tensor.shape, 0, tensor.scheme, tensor.kept, None)
+            row = rows[key] = Row(name, tensor.shape, tensor.scheme, tensor.kept)
         else:
-            row.name = key[0]
+            row.name = folded
         row.count += 1
         row.size += tensor.size
         if tensor.error and tensor.error.sqnr is not None:

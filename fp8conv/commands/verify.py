@@ -5,16 +5,18 @@ import time
 
 from fp8conv.checkpoint.source import Checkpoint
 from fp8conv.commands.checks.verification import Verification
+from fp8conv.commands.collector import paused_collector
 from fp8conv.commands.convert import require_number
 from fp8conv.commands.inspect import describe
-from fp8conv.engine.machines import open_engine, paused_collector
-from fp8conv.engine.pipeline import Progress
+from fp8conv.commands.results import Finding, Verdict, Worst, ranked_errors
 from fp8conv.errors import CheckError, InputError
-from fp8conv.results import Finding, Logits, Verdict, ranked
+from fp8conv.model.results import Logits
+from fp8conv.runtime.executor import Progress
+from fp8conv.runtime.opening import open_executor
 from fp8conv.storage.locate import PathOrUrl
 
 # A model is broken past any of these. Sound 8-bit conversions of small models reach a KL of 0.1.
-MOST_KL, LEAST_TOP1, MOST_PERPLEXITY_RATIO = 0.5, 0.5, 1.5
+MAX_KL, MIN_TOP1, MAX_PERPLEXITY_RATIO = 0.5, 0.5, 1.5
 
 
 def verify(
@@ -38,34 +40,28 @@ def verify(
     if (logits and source is None) or (text and not logits):
         raise InputError("--logits needs --source, and --text needs --logits")
     start = time.monotonic()
-    with open_engine(device, workers, ray) as engine:
+    with open_executor(device, workers, ray) as executor:
         with paused_collector():
             check = Verification(Checkpoint(path, None if source else revision))
             if min_sqnr is not None and source is None and check.manifest is None:
                 raise InputError("--min-sqnr needs --source, as there is no manifest with figures")
             original = None if source is None else check.open_source(source, revision)
-        check.read(engine, progress)
-        used = engine.describe()
+        check.read(executor, progress)
+        used = executor.describe()
 
-    worst = ranked(check.errors.items())
-    if min_sqnr is not None and not any(check.errors.values()):
-        check.fail(str(check.checkpoint), "has no error figures to hold against --min-sqnr", False)
-    elif min_sqnr is not None:
-        check.checked.append("the least SQNR" + " (as the manifest records it)" * (source is None))
-        for low in (tensor for tensor in worst if tensor.sqnr < min_sqnr):
-            check.fail(
-                low.name, f"has an SQNR of {low.sqnr} dB, below --min-sqnr {min_sqnr:g}", False
-            )
-    measured = _run_model(check, original, text, device) if logits and original else None
-
-    problems = {problem.text: Finding(problem.name, problem.text) for problem in check.problems}
     tensors = describe(check.contents, check.manifest, check.family)
     for name, described in tensors.items():
         described.error = check.errors.get(name)
+    worst = ranked_errors(check.errors)
+    if min_sqnr is not None:
+        _check_min_sqnr(check, worst, min_sqnr, measured=source is not None)
+    measured = _run_model(check, original, text, device) if logits and original else None
+
+    problems = {problem.text: Finding(problem.name, problem.text) for problem in check.problems}
     return Verdict(
         ok=not problems,
         path=str(check.checkpoint),
-        dialect=check.contents.dialect.name,
+        dialect=check.contents.declaration.label,
         device=used,
         seconds=round(time.monotonic() - start, 3),
         problems=list(problems.values()),
@@ -78,10 +74,26 @@ def verify(
     )
 
 
+def _check_min_sqnr(
+    check: Verification, worst: list[Worst], min_sqnr: float, measured: bool
+) -> None:
+    if not any(check.errors.values()):
+        text = "has no error figures to hold against --min-sqnr"
+        check.fail(str(check.checkpoint), text, fatal=False)
+        return
+    check.checked.append(
+        "the least SQNR" if measured else "the least SQNR (as the manifest records it)"
+    )
+    for tensor in worst:
+        if tensor.sqnr < min_sqnr:
+            text = f"has an SQNR of {tensor.sqnr} dB, below --min-sqnr {min_sqnr:g}"
+            check.fail(tensor.name, text, fatal=False)
+
+
 def _run_model(
     check: Verification, original: Checkpoint, text: str | os.PathLike[str] | None, device: str
 ) -> Logits | None:
-    from fp8conv.models.logits import compare_logits
+    from fp8conv.model.logits import compare_logits
 
     if any(problem.fatal for problem in check.problems):
         check.skipped["logits"] = "other checks failed"
@@ -93,8 +105,8 @@ def _run_model(
         return None
     check.checked.append(f"logits ({how})")
     ratio = measured.perplexity / measured.source_perplexity
-    close = measured.kl <= MOST_KL and measured.top1 >= LEAST_TOP1
-    if not (close and ratio <= MOST_PERPLEXITY_RATIO):
+    close = measured.kl <= MAX_KL and measured.top1 >= MIN_TOP1
+    if not (close and ratio <= MAX_PERPLEXITY_RATIO):
         check.fail(
             str(check.checkpoint),
             f"is broken: KL {measured.kl:.3f}, top-1 agreement {measured.top1:.0%}, perplexity "

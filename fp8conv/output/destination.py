@@ -4,8 +4,7 @@ import re
 from collections.abc import Iterable
 from pathlib import PurePosixPath
 
-from fp8conv.checkpoint.files import INDEX_SUFFIX
-from fp8conv.checkpoint.manifest import manifest_name
+from fp8conv.checkpoint.files import INDEX_SUFFIX, manifest_name
 from fp8conv.errors import InputError, some
 from fp8conv.storage.base import WORK_SUFFIX
 from fp8conv.storage.locate import SUFFIX, PathOrUrl, locate_destination

@@ -13,7 +13,7 @@ from typing import TypeVar
 import msgspec
 from msgspec import Struct
 
-from fp8conv.checkpoint.manifest import Entry, FileRecord
+from fp8conv.manifest.version1 import Entry, FileRecord
 from fp8conv.output.destination import Destination
 from fp8conv.storage.base import LOCK, Store, require_inside
 

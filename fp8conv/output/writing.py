@@ -3,25 +3,24 @@
 from collections.abc import Callable
 from contextlib import suppress
 
+from msgspec.structs import replace
 from zlib_ng.zlib_ng import crc32
 
-from fp8conv.checkpoint.manifest import (
-    DamagedManifest,
-    FileRecord,
-    Manifest,
-    encode_manifest,
-    read_manifest,
-)
-from fp8conv.engine.pipeline import Engine, Progress, ShardResult
 from fp8conv.errors import CheckError, DataError, Fp8convError, InputError, some
+from fp8conv.manifest.files import DamagedManifest, encode_manifest, read_manifest
+from fp8conv.manifest.version1 import FileRecord, Manifest
 from fp8conv.output.destination import Destination, is_weights
 from fp8conv.output.publishing import OldFiles, Publisher
-from fp8conv.output.resuming import changed_source, intact_files, source_checksum
+from fp8conv.output.records import finished_record
+from fp8conv.output.resuming import Expected, changed_source, intact_files
+from fp8conv.output.staleness import why_stale
 from fp8conv.output.work_folder import Finished, WorkFolder
-from fp8conv.planning.conversion import Conversion
-from fp8conv.planning.plan import Shard
-from fp8conv.results import error_of
+from fp8conv.plan.jobs import Shard
+from fp8conv.plan.plan import Plan
+from fp8conv.runtime.executor import Executor, Progress, ShardResult
 from fp8conv.storage.base import File
+
+_HEADER_BYTES_PER_JOB = 1000  # A generous guess, for checking the free space.
 
 # Raises `CheckError` if an output, described by its manifest, must not be published.
 Gate = Callable[[Manifest], None]
@@ -30,21 +29,21 @@ Gate = Callable[[Manifest], None]
 class Writing:
     def __init__(
         self,
-        conversion: Conversion,
+        plan: Plan,
         destination: Destination,
-        engine: Engine,
+        executor: Executor,
         overwrite: bool,
         gate: Gate | None,
         progress: Progress | None,
     ) -> None:
-        self.conversion, self.destination, self.engine = conversion, destination, engine
+        self.plan, self.destination, self.executor = plan, destination, executor
         self.overwrite, self.gate, self.progress = overwrite, gate, progress
         self.store, self.work = destination.store, WorkFolder(destination)
         self.publisher = Publisher(destination, self.work)
-        self.files = conversion.shards + conversion.side_files
-        self.documents = conversion.documents()
+        self.files = plan.shards + plan.side_files
+        self.documents = plan.documents()
         self.names = [*(f.name for f in self.files), *self.documents, destination.manifest_name]
-        self.fingerprint = conversion.fingerprint(self.documents)
+        self.fingerprint = plan.fingerprint(self.documents)
         self.up_to_date, self.resumed = False, 0
 
     def run(self) -> Manifest:
@@ -52,7 +51,7 @@ class Writing:
         seen = self._manifest_version()
         found = None if self.work.exists() else self._survey()
         if not isinstance(found, Manifest):
-            self.engine.prepare(self.files, None)
+            self.executor.prepare(self.files, None)
             with self.store.claim(self.destination.work):
                 self.work.reopen()
                 self.publisher.complete_earlier()
@@ -91,9 +90,9 @@ class Writing:
             return dict.fromkeys(destination.in_the_way(present, self.names))
         self._require_room(present - {*old.files, destination.manifest_name})
 
-        why = self._why_stale(old)
+        why = why_stale(old, self.plan, self.fingerprint, self.executor, self.progress)
         if why is None or self.overwrite:
-            intact = intact_files(self.engine, self.store, old.files, self.progress)
+            intact = intact_files(self.executor, self.store, old.files, self.progress)
             changed = [name for name in old.files if name not in intact]
             if why is None and not changed:
                 return old
@@ -117,16 +116,6 @@ class Writing:
         if in_the_way:
             raise self.destination.refusal(in_the_way, "would be loaded with the stray weights")
 
-    def _why_stale(self, old: Manifest) -> str | None:
-        if old.fingerprint != self.fingerprint:
-            return "of another source, recipe or options"
-        sums = {name: entry.source_crc32 for name, entry in old.tensors.items()}
-        sums |= {name: record.crc32 for name, record in old.files.items()}
-        expected = [(job, sums.get(job.name)) for shard in self.files for job in shard.jobs]
-        if name := changed_source(self.engine, expected, self.progress):
-            return f"made before the source's {name} changed"
-        return None
-
     def _resume(self) -> dict[str, Finished] | None:
         """The finished files of an earlier run of this conversion, if there was one."""
         work, started = self.work, self.work.started
@@ -137,12 +126,11 @@ class Writing:
             records = {f.name: record for f in self.files if (record := work.finished(f.name))}
             jobs = {job.name: job for shard in self.files for job in shard.jobs}
             sums = {pair for record in records.values() for pair in record.sources.items()}
-            changed = changed_source(
-                self.engine, [(jobs[name], crc) for name, crc in sorted(sums)], self.progress
-            )
+            expected = [Expected(jobs[name], crc) for name, crc in sorted(sums)]
+            changed = changed_source(self.executor, expected, self.progress)
             if changed is None:
                 staged = {work.path(name): record.file for name, record in records.items()}
-                intact = intact_files(self.engine, self.store, staged, self.progress)
+                intact = intact_files(self.executor, self.store, staged, self.progress)
                 for path in intact:
                     self.store.sync_file(path)
                 return {name: r for name, r in records.items() if work.path(name) in intact}
@@ -166,7 +154,7 @@ class Writing:
         if finished is None:
             self._start(old_files)
             finished = {}
-        self.resumed = sum(shard.name in finished for shard in self.conversion.shards)
+        self.resumed = sum(shard.name in finished for shard in self.plan.shards)
         try:
             self._require_apart_from_source()
             self._write_files([file for file in self.files if file.name not in finished], finished)
@@ -181,7 +169,7 @@ class Writing:
 
     def _require_apart_from_source(self) -> None:
         """Two mounts of one folder can look like two folders, until one shows the other's files."""
-        source = self.conversion.source
+        source = self.plan.source
         if source.single_file != self.destination.single_file or not source.store.listable:
             return
         if self.work.is_visible_in(source.store):
@@ -191,20 +179,21 @@ class Writing:
             )
 
     def _write_files(self, shards: list[Shard], finished: dict[str, Finished]) -> None:
-        for shard in shards:
-            shard.path = self.work.path(shard.name)
-            if finished and not self.store.remote:
-                self.work.delete(shard.name)  # Frees the space of a file that was cut short.
-        self.store.require_space(sum(shard.size + 1000 * len(shard.jobs) for shard in shards))
+        if finished and not self.store.remote:
+            for shard in shards:
+                self.work.delete(shard.name)  # This frees the space of a file that was cut short.
+        sizes = [shard.data_bytes + _HEADER_BYTES_PER_JOB * len(shard.jobs) for shard in shards]
+        self.store.require_space(sum(sizes))
+        shards = [replace(shard, path=self.work.path(shard.name)) for shard in shards]
 
         def note(shard: Shard, result: ShardResult) -> None:
-            record = self._record(shard, result)
+            record = finished_record(self.plan, shard, result)
             self.work.record(shard.name, record)
             finished[shard.name] = record
 
-        self.engine.prepare(shards, self.store)
-        self.engine.run(shards, self.store, note, self.progress)
-        for file in self.conversion.files_read():
+        self.executor.prepare(shards, self.store)
+        self.executor.run(shards, self.store, note, self.progress)
+        for file in self.plan.files_read():
             file.require_unchanged()
 
     def _write_documents(self, finished: dict[str, Finished]) -> Manifest:
@@ -212,7 +201,7 @@ class Writing:
         for name, data in self.documents.items():
             records[name] = FileRecord(len(data), crc32(data))
         tensors = {k: v for file in self.files for k, v in finished[file.name].entries.items()}
-        manifest = self.conversion.manifest(self.fingerprint, records, tensors)
+        manifest = self.plan.manifest(self.fingerprint, records, tensors)
         if self.gate:
             self.gate(manifest)
         documents = self.documents | {self.destination.manifest_name: encode_manifest(manifest)}
@@ -230,21 +219,6 @@ class Writing:
         for file in self.files:
             if file.name not in finished:
                 self.work.delete(file.name)
-
-    def _record(self, shard: Shard, result: ShardResult) -> Finished:
-        entries = {} if shard.metadata is None else self.conversion.entries(shard)
-        sources = {name: source_checksum(read) for name, read in result.sharers.items()}
-        for job, done in zip(shard.jobs, result.jobs, strict=True):
-            checksum = source_checksum(done.read)
-            if sources.setdefault(job.name, checksum) != checksum:
-                raise job.inputs[0].file.changed()
-            for product, report in zip(job.products, done.reports, strict=True) if entries else ():
-                entry = entries[product.name]
-                entry.source_crc32 = checksum
-                entry.error = error_of(report) if product.scheme else None
-                for name, stored in entry.stored.items():
-                    stored.crc32 = done.written[name]
-        return Finished(FileRecord(result.size, result.crc32), entries, sources)
 
 
 def _old_files(old: Manifest, present: set[str], intact: dict[str, File]) -> OldFiles:

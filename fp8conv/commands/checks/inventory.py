@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from fp8conv.checkpoint.manifest import Manifest, manifest_name
+from fp8conv.checkpoint.files import manifest_name
 from fp8conv.checkpoint.side_files import (
     QUANTIZATION_FILES,
     TRAINING,
@@ -12,6 +12,7 @@ from fp8conv.checkpoint.side_files import (
 )
 from fp8conv.checkpoint.source import Checkpoint, Problem
 from fp8conv.errors import some
+from fp8conv.manifest.version1 import Manifest
 from fp8conv.output.destination import SET_ASIDE, is_weights
 from fp8conv.storage.base import WORK_SUFFIX
 
@@ -49,10 +50,8 @@ def check_files(checkpoint: Checkpoint, manifest: Manifest) -> Iterator[Problem]
 
 def check_tensors(checkpoint: Checkpoint, manifest: Manifest) -> Iterator[Problem]:
     """Find the tensors that are missing, extra, or not of the recorded file, type and shape."""
-    readable, unlisted = (
-        {header.file.name for header in checkpoint.headers},
-        set(checkpoint.tensors),
-    )
+    readable = {header.file.name for header in checkpoint.headers}
+    unlisted = set(checkpoint.tensors)
     for entry in manifest.tensors.values():
         for name, stored in entry.stored.items():
             tensor = checkpoint.tensors.get(name)

@@ -14,18 +14,18 @@ _ADJUSTING = re.compile(
 _RESCALING = re.compile(r"(SmoothQuant|AWQ|LogarithmicEqualization|SpinQuant)Modifier")
 
 
-class Method(Struct):
+class ForeignMethod(Struct):
     """With neither field set, each value was rounded to the nearest code."""
 
     adjusts: bool = False  # It trades the error of single values for that of a layer's output.
     rescales: str | None = None  # A step that moves factors between tensors, as SmoothQuant does.
 
 
-def declared_method(checkpoint: Checkpoint) -> Method:
+def declared_method(checkpoint: Checkpoint) -> ForeignMethod:
     """What a checkpoint without a manifest says of its own making."""
     file, text = checkpoint.files.get(_RECIPE), ""
     if file and file.size <= _MAX_RECIPE_BYTES:
         text = file.read().decode(errors="replace")
     text += str((checkpoint.config or {}).get("quantization_config"))
     rescaling = _RESCALING.search(text)
-    return Method(adjusts=bool(_ADJUSTING.search(text)), rescales=rescaling and rescaling[1])
+    return ForeignMethod(adjusts=bool(_ADJUSTING.search(text)), rescales=rescaling and rescaling[1])

@@ -1,34 +1,38 @@
 """One verification under way: what it has checked, skipped, noted and found wrong."""
 
+from msgspec.structs import replace
 from zlib_ng.zlib_ng import crc32_combine
 
+from fp8conv.architectures.families import Family
+from fp8conv.architectures.names import layer_number
+from fp8conv.architectures.structure import Structure
+from fp8conv.checkpoint.files import manifest_name
 from fp8conv.checkpoint.header import as_bytes
-from fp8conv.checkpoint.manifest import Error, Manifest, manifest_name
 from fp8conv.checkpoint.source import Checkpoint, Problem
+from fp8conv.checkpoint.weights import plain_weight
 from fp8conv.commands.checks import inventory
-from fp8conv.commands.checks.methods import Method, declared_method
+from fp8conv.commands.checks.methods import ForeignMethod, declared_method
 from fp8conv.commands.checks.quantization_config import check_quantization_config
 from fp8conv.commands.checks.scales import check_scales, other_scales
-from fp8conv.commands.checks.structure import Structure
-from fp8conv.engine.jobs import JobResult
-from fp8conv.engine.machines import run_unwritten
-from fp8conv.engine.pipeline import Engine, Progress
+from fp8conv.dialects.plain import PLAIN
+from fp8conv.dialects.reading import Contents, read_contents, read_sound_contents
 from fp8conv.errors import InputError
-from fp8conv.kernels import Report
+from fp8conv.kernels.report import Report
+from fp8conv.manifest.files import manifest_or_problem
+from fp8conv.manifest.version1 import ErrorFigures, Manifest
 from fp8conv.output.resuming import source_checksum
-from fp8conv.planning.dequantize import plan_dequantize
-from fp8conv.planning.families import Family, fold
-from fp8conv.planning.plan import Job, Product, checksum_job, copy_job, matrices_of
-from fp8conv.planning.verify import NEAREST, Against, encoded_weights, pieces, scan_job
-from fp8conv.results import error_of
-from fp8conv.scheme import QMAX
+from fp8conv.plan.dequantize import plan_dequantize
+from fp8conv.plan.jobs import Item, Job, checksum_job, single_job
+from fp8conv.plan.operations import Checksum, CompareCodes, CompareFloats, ScanFloats
+from fp8conv.plan.verify import NEAREST_SUFFIX, Comparison, encoded_weights, scan_job, sources_of
+from fp8conv.runtime.executor import Executor, Progress
+from fp8conv.runtime.tally import JobResult
 from fp8conv.storage.locate import PathOrUrl
-from fp8conv.targets.base import Dialect
-from fp8conv.targets.reading import Contents, read_contents
 
 AGAINST_SOURCE = "error against the source"
-# In dB. No sound rounding is worse than the first, and GPTQ loses less than the second to nearest.
-LEAST_SQNR, ADJUSTING_ALLOWANCE = 10.0, 10.0
+MIN_SQNR = 10.0  # In dB. No sound rounding is worse.
+ADJUSTING_ALLOWANCE = 10.0  # In dB. GPTQ and the like lose less than this against nearest rounding.
+_COMPARISONS = (CompareCodes, CompareFloats)
 
 
 class Verification:
@@ -38,10 +42,10 @@ class Verification:
         self.checked: list[str] = []
         self.skipped = {AGAINST_SOURCE: "no --source"}
         self.notes = list(inventory.notes_on_secrets(checkpoint))
-        self.errors: dict[str, Error | None] = {}
+        self.errors: dict[str, ErrorFigures | None] = {}
         self._source_jobs: list[Job] = []
-        self._method, self._rescaled = Method(), 0
-        self.manifest = checkpoint.manifest_or_problem()
+        self._method, self._rescaled = ForeignMethod(), 0
+        self.manifest = manifest_or_problem(checkpoint)
         if self.manifest:
             checkpoint.look_up(self.manifest.files)
         self.contents = self._read_contents()
@@ -61,11 +65,12 @@ class Verification:
         try:
             return read_contents(checkpoint)
         except InputError as error:
-            if manifest_name(checkpoint.single_file) not in checkpoint.files:
+            if checkpoint.manifest_file is None:
                 raise
             # We wrote it, so it is damaged rather than foreign.
             self.problems.append(Problem(str(checkpoint), str(error)))
-            return Contents(Dialect("unreadable", lambda module: None), {}, [])
+            declaration = replace(PLAIN.read(checkpoint, {}), label="unreadable")
+            return Contents(declaration, weights={}, dropped=[], quantized=True)
 
     def _check_headers(self) -> None:
         checkpoint, contents, manifest = self.checkpoint, self.contents, self.manifest
@@ -79,7 +84,9 @@ class Verification:
             )
         elif whole and not manifest:
             self.fail(
-                str(checkpoint), "is not quantized and has no manifest: nothing to verify", False
+                str(checkpoint),
+                "is not quantized and has no manifest: nothing to verify",
+                fatal=False,
             )
         self._check_structure(whole)
         if manifest:
@@ -112,7 +119,7 @@ class Verification:
         self.problems += problems
         if structure.checked:
             self.checked.append(f"the config fits the {', '.join(structure.checked)}")
-        elif self.family.language_number("vocab_size"):
+        elif self.family.settings.language_number("vocab_size"):
             self.skipped[what] = "its layout is not known"
 
     def open_source(self, source: PathOrUrl, revision: str | None) -> Checkpoint:
@@ -120,37 +127,34 @@ class Verification:
         if manifest and revision is None and manifest.source.name == str(source):
             revision = manifest.source.revision  # The commit that was converted.
         original = Checkpoint(source, revision)
-        original.require_sound()
-        contents = read_contents(original)
-        original.require_sound()
+        contents = read_sound_contents(original)
         family, label = Family(original.config), AGAINST_SOURCE
-        if manifest and self.contents.dialect.scales_alone:
+        if manifest and self.contents.declaration.scales_alone:
             label = "the source is the one that the scales were made from"
-            self._source_jobs = [
-                Job(matrices_of(weight), (Product(products[0].name, (), "checksum"),))
-                for weight, products in pieces(contents.weights, set(manifest.tensors), family)
-                if products[0].name in manifest.tensors
-            ]
+            for each in sources_of(contents.weights, set(manifest.tensors), family):
+                name, checksums = each.derived[0].name, tuple(map(Checksum, each.weight.inputs))
+                if name in manifest.tensors:
+                    self._source_jobs.append(Job((each.weight,), (Item(name, (), checksums),)))
             if not self._source_jobs:
                 self.fail(str(original), "has none of the weights that these scales are for")
         elif manifest and manifest.dtype and contents.quantized and not self.problems:
             label = "each tensor is what the source decodes to"
             self._source_jobs = plan_dequantize(original, contents, manifest.dtype).jobs
         else:
-            against = Against(
+            comparison = Comparison(
                 self.contents.weights, contents.weights, family, manifest, self._method.adjusts
             )
-            self._source_jobs = against.jobs
-            if not any(problem.fatal for problem in self.problems):  # Else that says why.
-                for name in against.missing:
+            self._source_jobs = comparison.jobs
+            if not any(problem.fatal for problem in self.problems):  # That would say why.
+                for name in comparison.missing:
                     self.fail(name, "is in the source, but missing here")
-            self.problems += against.problems
+            self.problems += comparison.problems
             label += " (decoded)" if contents.quantized else ""
         self.checked.append(label)
         del self.skipped[AGAINST_SOURCE]
         return original
 
-    def read(self, engine: Engine, progress: Progress | None) -> None:
+    def read(self, executor: Executor, progress: Progress | None) -> None:
         """Read each byte that some check needs, once."""
         checkpoint, manifest = self.checkpoint, self.manifest
         own_jobs = self._own_jobs()
@@ -159,7 +163,7 @@ class Verification:
         files = [f for f in checkpoint.files.values() if f.name in listed]
         files = [file for file in files if file.size == listed[file.name].size]
         file_jobs = [checksum_job(as_bytes(file, header_sizes.get(file.name))) for file in files]
-        results = iter(run_unwritten(engine, own_jobs + self._source_jobs + file_jobs, progress))
+        results = iter(executor.run_unwritten(own_jobs + self._source_jobs + file_jobs, progress))
 
         sums: dict[str, int] = {}
         expected: dict[str, int] = {}
@@ -190,58 +194,42 @@ class Verification:
 
     def _own_jobs(self) -> list[Job]:
         """The jobs that read whatever no comparison with the source reads."""
-        products = (product for job in self._source_jobs for product in job.products)
-        compared = {product.name for product in products if product.against}
+        items = (item for job in self._source_jobs for item in job.items)
+        compared = {item.name for item in items if isinstance(item.operations[0], _COMPARISONS)}
         encoded = encoded_weights(self.contents.weights)
         jobs = [scan_job(weight) for weight in encoded if weight.name not in compared]
-        covered = compared | {part.name for weight in encoded for part in weight.parts[:2]}
+        encodings = (weight.encoding for weight in encoded if weight.encoding)
+        covered = compared | {t.name for encoding in encodings for t in encoding.parts.values()}
         rest = (tensor for name, tensor in self.checkpoint.tensors.items() if name not in covered)
-        return jobs + [copy_job(tensor, write=False) for tensor in rest]
+        return jobs + [single_job(plain_weight(tensor), ScanFloats(tensor)) for tensor in rest]
 
     def _may_be_rescaled(self, name: str) -> bool:
         """Count a tensor that differs from the source, if the checkpoint's method changes it."""
         rescales = self._method.rescales
-        if rescales is None or (rescales != "SpinQuant" and "#" not in fold(name)):
+        if rescales is None or (rescales != "SpinQuant" and layer_number(name) is None):
             return False
         self._rescaled += 1
         return True
 
     def _judge(self, job: Job, result: JobResult) -> None:
-        reports = {p.name: report for p, report in zip(job.products, result.reports, strict=True)}
-        for product in job.products:
-            report = reports[product.name]
-            if product.name.endswith(NEAREST):
+        reports = {item.name: each for item, each in zip(job.items, result.reports, strict=True)}
+        for item in job.items:
+            name, operation, report = item.name, item.operations[0], reports[item.name]
+            if name.endswith(NEAREST_SUFFIX):
                 continue
             if report.fault:
-                self.fail(product.name, report.fault)
-            elif product.against:
-                why = self._too_far(product, report, reports.get(product.name + NEAREST))
-                recorded, error = self.errors.get(product.name), error_of(report)
-                if recorded:
-                    error.clipped, error.underflowed = recorded.clipped, recorded.underflowed
-                if why and self._may_be_rescaled(product.name):
+                self.fail(name, report.fault)
+            elif isinstance(operation, _COMPARISONS):
+                recorded, error = self.errors.get(name), report.figures()
+                nearest = reports.get(name + NEAREST_SUFFIX)
+                why = _why_too_far(operation, report, nearest, is_ours=recorded is not None)
+                if why and self._may_be_rescaled(name):
                     continue
-                self.errors[product.name] = error
+                if recorded:  # A comparison cannot tell what clipped or underflowed.
+                    error = replace(recorded, sqnr=error.sqnr, max_error=error.max_error)
+                self.errors[name] = error
                 if why:
-                    self.fail(product.name, f"{why} (SQNR {error.sqnr} dB)", fatal=False)
-
-    def _too_far(self, product: Product, report: Report, nearest: Report | None) -> str | None:
-        """Why a weight is further from its source than its making explains, if it is."""
-        sqnr, recorded = report.sqnr, self.errors.get(product.name)
-        if sqnr is None:
-            return None
-        if product.scheme is None:
-            return "is far from the source" if sqnr < LEAST_SQNR and not recorded else None
-        if nearest:
-            least = max(LEAST_SQNR, (nearest.sqnr or 0) - ADJUSTING_ALLOWANCE)
-            return "is further from the source than its method allows" if sqnr < least else None
-        if report.excess:
-            count = f"{report.excess:,} values"
-            return f"is further from the source than {product.scheme} allows, in {count}"
-        # Scales far too large lose everything while each value stays within half a step.
-        if report.max_code < QMAX[product.scheme.dtype] / 4 and sqnr < 15 and not recorded:
-            return "has scales too large for its values"
-        return None
+                    self.fail(name, f"{why} (SQNR {error.sqnr} dB)", fatal=False)
 
     def _check_source_checksum(self, job: Job, result: JobResult) -> None:
         """Rounded values and scales alone have no codes to judge, but the manifest knows what
@@ -267,3 +255,24 @@ class Verification:
                 crc = crc32_combine(crc, sums.get(tensor.name, 0), tensor.size)
             if crc != manifest.files[name].crc32 and name not in damaged:
                 self._file_differs(Problem(name, f"{name} does not match its checksum"))
+
+
+def _why_too_far(
+    comparison: CompareCodes | CompareFloats, report: Report, nearest: Report | None, is_ours: bool
+) -> str | None:
+    """Why a weight is further from its source than its making explains, if it is."""
+    sqnr = report.sqnr
+    if sqnr is None:
+        return None
+    if isinstance(comparison, CompareFloats):
+        return "is far from the source" if sqnr < MIN_SQNR and not is_ours else None
+    if nearest:
+        least = max(MIN_SQNR, (nearest.sqnr or 0) - ADJUSTING_ALLOWANCE)
+        return "is further from the source than its method allows" if sqnr < least else None
+    format = comparison.actual[0].encoding.format
+    if report.excess:
+        return f"is further from the source than {format} allows, in {report.excess:,} values"
+    # With scales that are far too large, all is lost while each value stays within half a step.
+    if report.max_code < format.element.largest / 4 and sqnr < 15 and not is_ours:
+        return "has scales too large for its values"
+    return None

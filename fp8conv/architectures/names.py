@@ -1,0 +1,61 @@
+"""What can be told from a tensor's name, whatever the model."""
+
+import re
+from collections.abc import Container
+
+LM_HEAD = "lm_head"
+_LANGUAGE_HEADS = (LM_HEAD, "embed_out")
+_NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
+
+# Loaders give these names to fused layers and to containers, whatever the checkpoint calls them.
+GENERIC_SEGMENTS = frozenset(
+    {"qkv_proj", "gate_up_proj", "experts", "mlp", "self_attn", "attention", "layers"}
+    | {"model", "language_model", "transformer", "encoder", "decoder", "text_model"}
+)
+
+
+def fold(name: str) -> str:
+    """The name with # for each numbered segment. All repeats of a layer then have one name."""
+    return _NUMBER.sub("#", name)
+
+
+def leaf_of(module: str) -> str:
+    return module.rpartition(".")[2]
+
+
+def tails_of(module: str) -> list[str]:
+    """Its last segment, its last two, and so on up to the whole name."""
+    segments = module.split(".")
+    return [".".join(segments[start:]) for start in reversed(range(len(segments)))]
+
+
+def layer_number(module: str) -> int | None:
+    return next((int(segment) for segment in module.split(".") if segment.isdigit()), None)
+
+
+def is_language_head(module: str) -> bool:
+    return module.endswith(_LANGUAGE_HEADS)
+
+
+def is_in_plain_decoder(module: str) -> bool:
+    """Whether it lies where a language model has its layers when it is not part of a larger one."""
+    return module.startswith("model.layers.")
+
+
+def is_in_multihead_attention(module: str, tensors: Container[str]) -> bool:
+    parent, _, leaf = module.rpartition(".")
+    return leaf == "out_proj" and f"{parent}.in_proj_weight" in tensors
+
+
+def is_latent_kv_projection(module: str) -> bool:
+    """DeepSeek's own releases quantize this layer, although its rows are not whole blocks."""
+    return module.endswith(".kv_a_proj_with_mqa")
+
+
+def is_mistrals_own_format(tensors: Container[str]) -> bool:
+    return "layers.0.attention.wq.weight" in tensors
+
+
+def may_hold_infinity(tensor: str) -> bool:
+    """Masks use infinity on purpose. A layer's weight never does."""
+    return not tensor.endswith(".weight") or "mask" in tensor

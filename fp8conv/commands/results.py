@@ -1,0 +1,84 @@
+"""What the commands return."""
+
+from collections.abc import Mapping
+
+from msgspec import Struct
+
+from fp8conv.manifest.version1 import Entry, ErrorFigures
+from fp8conv.model.results import Logits
+from fp8conv.recipes.scheme import Scheme
+
+
+class Worst(Struct):
+    name: str
+    sqnr: float
+
+
+class Finding(Struct):
+    name: str  # Of a tensor or a file.
+    problem: str
+
+
+class Summary(Struct, kw_only=True):
+    """The outcome of quantize or dequantize. `kept_share` is of the source's tensor bytes."""
+
+    operation: str
+    status: str  # "written", "up to date" or "planned"; in a `CheckError`, "failed".
+    source: str
+    destination: str
+    manifest: str
+    device: str | None
+    seconds: float
+    source_bytes: int
+    output_bytes: int
+    shards: int
+    resumed_shards: int
+    quantized: int
+    kept: int
+    kept_share: float
+    worst: Worst | None
+    schemes: dict[str, Scheme]
+    tensor_parallel: list[int] | None
+    left_out: dict[str, str]
+    set_aside: dict[str, str]  # Where --overwrite moved each file that it could not delete.
+    notes: list[str]
+    load_with: str | None  # The Python call that loads the output, if it needs arguments.
+    problems: list[Finding]
+    tensors: dict[str, Entry]
+
+
+class Described(Struct, omit_defaults=True, gc=False):
+    """One weight. `size` counts its scales too."""
+
+    shape: tuple[int, ...]
+    size: int
+    scheme: str | None = None
+    kept: str | None = None
+    error: ErrorFigures | None = None
+
+
+class Verdict(Struct, kw_only=True):
+    """The outcome of verify. `skipped` says, for each check that was not made, why."""
+
+    ok: bool
+    path: str
+    dialect: str
+    device: str
+    seconds: float
+    problems: list[Finding]
+    checked: list[str]
+    skipped: dict[str, str]
+    notes: list[str]
+    worst: Worst | None
+    logits: Logits | None
+    tensors: dict[str, Described]
+
+
+def ranked(tensors: Mapping[str, Entry | Described]) -> list[Worst]:
+    """The tensors that have an error, the worst first."""
+    return ranked_errors({name: tensor.error for name, tensor in tensors.items()})
+
+
+def ranked_errors(errors: Mapping[str, ErrorFigures | None]) -> list[Worst]:
+    found = [Worst(name, e.sqnr) for name, e in errors.items() if e and e.sqnr is not None]
+    return sorted(found, key=lambda worst: worst.sqnr)

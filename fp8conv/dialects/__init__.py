@@ -1,0 +1,22 @@
+"""A dialect is one convention for naming quantized tensors and describing them in a config.
+
+To add one, write its class and list it here.
+"""
+
+from fp8conv.dialects.base import Dialect, Target
+from fp8conv.dialects.comfyui import ComfyUi
+from fp8conv.dialects.compressed_tensors import CompressedTensors
+from fp8conv.dialects.deepseek import DeepSeek
+from fp8conv.dialects.diffusers import Diffusers
+from fp8conv.dialects.modelopt import ModelOpt
+from fp8conv.dialects.raw import RAW
+
+DIALECTS: tuple[Dialect, ...] = (
+    CompressedTensors(),
+    DeepSeek(),
+    ModelOpt(),
+    ComfyUi(),
+    Diffusers(),
+    RAW,
+)
+TARGETS = {dialect.name: dialect for dialect in DIALECTS if isinstance(dialect, Target)}

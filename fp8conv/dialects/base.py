@@ -1,0 +1,161 @@
+"""What a dialect must know in order to be read, and a target in order to be written too."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from msgspec import Struct
+
+from fp8conv.architectures.families import Family
+from fp8conv.checkpoint.files import CONFIG
+from fp8conv.checkpoint.header import Output, Shape
+from fp8conv.checkpoint.source import Checkpoint
+from fp8conv.checkpoint.weights import sibling
+from fp8conv.errors import InputError
+from fp8conv.formats.format import Format, Part, Size
+from fp8conv.formats.types import LINEAR, ScaleLayout
+from fp8conv.recipes.recipe import Activations
+from fp8conv.recipes.scheme import Scheme
+
+Json = dict[str, Any]
+
+
+class DeclaredLayer(Struct, frozen=True, kw_only=True):
+    """What a config says of one module. The stored scales' own dtype overrides the format's."""
+
+    format: Format
+    static: bool = False  # It needs an input scale.
+    exact_scale_shape: bool = False  # Loaders need the scales as a grid, not merely as many.
+    shape: Shape | None = None  # Of the values, where that of the codes may differ.
+    smoothed: bool = False
+    also_columnwise: bool = False
+
+
+class Declaration(Struct, kw_only=True):
+    """What a checkpoint says of its own quantization."""
+
+    dialect: "Dialect"
+    label: str  # The dialect's name for people, which may name a variant.
+    layer: Callable[[str], DeclaredLayer | None]  # It gives None for an unquantized module.
+    scale_leaves: tuple[str, ...] = ("weight_scale",)
+    markers: frozenset[str] = frozenset()  # Tensors that describe the checkpoint, not the model.
+    scales_alone: bool = False
+    kv_scales: bool = False  # Each attention layer has them.
+    skips_head: bool = False  # Loaders leave the head alone, whatever `layer` says.
+
+
+class Dialect(ABC):
+    name: str
+    metadata: tuple[tuple[str, str], ...] = (("format", "pt"),)  # Written to each header.
+    metadata_keys: tuple[str, ...] = ()  # Those by which a header describes its quantization.
+    takes_any_tensor = False  # No loader limits what it can quantize, or fuses its layers.
+    must_ignore_tied_head = False  # Its loaders quantize a head that has no tensor of its own.
+
+    @abstractmethod
+    def read(self, checkpoint: Checkpoint, quantization: Json) -> Declaration | None:
+        """None if the checkpoint is in another dialect. `quantization` may be empty."""
+
+    def shard_stem(self, source: Checkpoint) -> str:
+        return "model"
+
+    def loading_call(self, source: Checkpoint, output: str) -> str | None:
+        """The Python that loads an output, if that needs special arguments."""
+        return None
+
+
+class Layers(Struct, kw_only=True):
+    """What a plan does with a model's modules. A target derives its config from this."""
+
+    family: Family
+    quantized: dict[Scheme, list[str]]
+    kept: list[str]  # Every unquantized module that a loader might take for a linear layer.
+    moved: list[str]  # The unquantized ones that loaders may know under another prefix.
+    kept_stacks: list[str]  # Tails of the names of experts that stay stacked.
+    activations: Activations
+    dtype: str  # What most of the quantized weights had.
+    is_called_in_parts: bool  # Its usual callers never call the whole model.
+
+
+class ConstantTensor(Struct, frozen=True):
+    output: Output
+    data: bytes
+
+
+class Target(Dialect):
+    """A dialect that fp8conv writes."""
+
+    scale_leaf = "weight_scale"
+    scalar_shape: Shape = (1, 1)  # Of a single scale for a whole tensor.
+    for_engines = False  # Its loaders need a config.json, fuse layers and split them over GPUs.
+    any_shape_recipe = "fp8-channel"  # What to suggest when most weights' shapes do not fit.
+
+    @abstractmethod
+    def unsupported_reason(
+        self, scheme: Scheme, activations: Activations, for_experts: bool
+    ) -> str | None:
+        """Why it cannot express a scheme, if it cannot."""
+
+    def unsupported_shape_reason(self, module: str, format: Format, size: Size) -> str | None:
+        """Why its loaders cannot take a weight of this size, if they cannot."""
+        return None
+
+    def require_loadable(self, source: Checkpoint, single_file: bool) -> None:
+        """Raise if its loaders would not take this model or destination, or would misread it."""
+
+    def scheme_for_renamed_layers(self, scheme: Scheme, dtype: str) -> Scheme:
+        """The scheme to use in a model of this dtype whose layers transformers renames."""
+        return scheme
+
+    def stored_format(self, scheme: Scheme, activations: Activations) -> Format:
+        return scheme.format
+
+    def outputs(self, name: str, shape: Shape, format: Format) -> dict[Part, Output]:
+        """The tensors that store a weight of this shape."""
+        types, stack = format.part_types(*format.stored_size(shape)), shape[:-2]
+        codes, scales = types["codes"], types["scales"]
+        is_scalar = format.group.is_whole_tensor
+        return {
+            "codes": Output(self.codes_name(name, format), codes.dtype, stack + codes.shape),
+            "scales": Output(
+                sibling(name, self.scale_leaf),
+                scales.dtype,
+                stack + (self.scalar_shape if is_scalar else scales.shape),
+            ),
+        }
+
+    def codes_name(self, name: str, format: Format) -> str:
+        return name
+
+    def constants(
+        self, name: str, shape: Shape, format: Format, activations: Activations
+    ) -> list[ConstantTensor]:
+        """The tensors beside a quantized weight that do not depend on its values."""
+        return []
+
+    def input_scale(self, name: str) -> Output:
+        return Output(sibling(name, "input_scale"), "F32", self.scalar_shape)
+
+    def configs(self, config: Json, layers: Layers) -> dict[str, Json]:
+        """The JSON files to write, given the model's config without any quantization."""
+        return {CONFIG: config}
+
+    def notes(self, layers: Layers) -> list[str]:
+        """What a user of the output should know."""
+        return []
+
+
+def is_plain(scheme: Scheme, layout: ScaleLayout = LINEAR) -> bool:
+    """Whether the values are just codes times scales, with the scales in this layout."""
+    has_extras = scheme.alignment > 1 or scheme.smoothing or scheme.also_columnwise
+    return scheme.format.scales.layout == layout and not has_extras
+
+
+def quant_method(quantization: Json) -> str:
+    return str(quantization.get("quant_method", "")).lower()
+
+
+def unreadable(what: str) -> NoReturn:
+    raise InputError(
+        f"its weights are {what}, which fp8conv does not read (it reads symmetric FP8, MXFP8 and "
+        "INT8); start from the unquantized model"
+    )

@@ -1,0 +1,159 @@
+"""ComfyUI's single files, in which each quantized layer carries a marker."""
+
+import json
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from fp8conv.architectures.denoisers import remapped_by_comfyui
+from fp8conv.checkpoint.header import Output, Shape, Tensor
+from fp8conv.checkpoint.source import Checkpoint, in_parallel
+from fp8conv.checkpoint.weights import sibling
+from fp8conv.dialects.base import (
+    ConstantTensor,
+    Declaration,
+    DeclaredLayer,
+    Json,
+    Target,
+    is_plain,
+    unreadable,
+)
+from fp8conv.errors import InputError
+from fp8conv.formats.format import MX_GROUP, PER_ROW, PER_TENSOR, Format, ScaleLevel, Size
+from fp8conv.formats.types import E4M3, E5M2, E8M0, F32, INT8, POW2, TILES_128X4
+from fp8conv.recipes.recipe import Activations, Static
+from fp8conv.recipes.scheme import Scheme
+
+_METADATA_KEY, _MARKER, _SENTINEL = "_quantization_metadata", "comfy_quant", "scaled_fp8"
+_MAX_MARKER_BYTES = 65536
+_FORMATS = {
+    "float8_e4m3fn": Format(E4M3, ScaleLevel(PER_TENSOR)),
+    "float8_e5m2": Format(E5M2, ScaleLevel(PER_TENSOR)),
+    "mxfp8": Format(E4M3, ScaleLevel(MX_GROUP, E8M0, TILES_128X4)),
+    "int8_tensorwise": Format(INT8, ScaleLevel(PER_TENSOR)),
+}
+_INT8_PER_ROW = Format(INT8, ScaleLevel(PER_ROW))  # Only its scales' shape tells it apart.
+_NAMES = {format: name for name, format in _FORMATS.items()} | {_INT8_PER_ROW: "int8_tensorwise"}
+
+
+def _format_name(format: Format) -> str | None:
+    if format.scales.type == POW2:  # It is stored as f32, which is all that ComfyUI sees.
+        format = replace(format, scales=replace(format.scales, type=F32))
+    return _NAMES.get(format)
+
+
+class _Options(Struct):
+    convrot: bool = False
+
+
+class _Marker(Struct):
+    """An option may stand beside the format or under `params`."""
+
+    format: str
+    convrot: bool = False
+    params: _Options | None = None
+
+
+class _Metadata(Struct):
+    layers: dict[str, _Marker]
+
+
+class ComfyUi(Target):
+    name = "comfyui"
+    metadata_keys = (_METADATA_KEY,)
+    scalar_shape = ()
+    any_shape_recipe = "comfyui-fp8"
+
+    def read(self, checkpoint: Checkpoint, quantization: Json) -> Declaration | None:
+        if quantization:
+            return None
+        tensors = checkpoint.tensors
+        signs = [tensor for name, tensor in tensors.items() if name.endswith((_MARKER, _SENTINEL))]
+        if sentinels := frozenset(t.name for t in signs if t.name.endswith(_SENTINEL)):
+            return Declaration(
+                dialect=self,
+                label=f"{self.name} ({_SENTINEL})",
+                layer=lambda module: _older_layer(tensors.get(f"{module}.weight")),
+                scale_leaves=("scale_weight", "weight_scale"),
+                markers=sentinels,
+            )
+        layers = {
+            module: _marked_layer(marker, tensors.get(f"{module}.weight_scale"))
+            for module, marker in _markers(checkpoint, signs).items()
+        }
+        return Declaration(dialect=self, label=self.name, layer=layers.get) if layers else None
+
+    def unsupported_reason(
+        self, scheme: Scheme, activations: Activations, for_experts: bool
+    ) -> str | None:
+        name = _format_name(scheme.format)
+        if name is None or not is_plain(scheme, scheme.format.scales.layout):
+            return (
+                "it supports e4m3, e5m2 or int8 per tensor, int8 per row, and MXFP8 with "
+                f"scale_layout: 128x4 (see the recipes {self.name}-fp8 and {self.name}-mxfp8)"
+            )
+        if isinstance(activations, Static) and not name.startswith("float8"):
+            return "static activations are supported only with per-tensor FP8"
+        return None
+
+    def unsupported_shape_reason(self, module: str, format: Format, size: Size) -> str | None:
+        # ComfyUI would pad them, and the file would then no longer hold the weight's shape.
+        if format.is_mxfp8 and (size.rows % 32 or size.cols % 32):
+            return "its widths are not multiples of 32"
+        return None
+
+    def require_loadable(self, source: Checkpoint, single_file: bool) -> None:
+        if not single_file:
+            raise InputError(
+                f"target {self.name} writes one file; end the destination in .safetensors"
+            )
+        self.require_loadable_model(source)
+
+    def require_loadable_model(self, source: Checkpoint) -> None:
+        if family := remapped_by_comfyui(source.tensors):
+            raise InputError(
+                f"{source} has diffusers' names for a {family} model, which ComfyUI renames while "
+                "loading, losing the scales; convert the file with the original names for "
+                "ComfyUI, or use -r diffusers-fp8 or -r diffusers-mxfp8 for diffusers"
+            )
+
+    def constants(
+        self, name: str, shape: Shape, format: Format, activations: Activations
+    ) -> list[ConstantTensor]:
+        marker: Json = {"format": _format_name(format)}
+        if activations == "none":
+            marker["full_precision_matrix_mult"] = True
+        text = json.dumps(marker).encode()
+        return [ConstantTensor(Output(sibling(name, _MARKER), "U8", (len(text),)), text)]
+
+
+def _markers(checkpoint: Checkpoint, signs: list[Tensor]) -> dict[str, _Marker]:
+    """Each module's marker, from the header's metadata or from a tensor of its own."""
+    markers = {}
+    if text := checkpoint.metadata.get(_METADATA_KEY):
+        markers = msgspec.json.decode(text, type=_Metadata).layers
+    tensors = [t for t in signs if t.name.endswith(f".{_MARKER}") and t.size < _MAX_MARKER_BYTES]
+    texts = in_parallel(Tensor.read, tensors, checkpoint.store)
+    for tensor, data in zip(tensors, texts, strict=True):
+        markers[tensor.name.rpartition(".")[0]] = msgspec.json.decode(data, type=_Marker)
+    return markers
+
+
+def _marked_layer(marker: _Marker, scales: Tensor | None) -> DeclaredLayer:
+    if marker.convrot or (marker.params and marker.params.convrot):
+        unreadable(f"ComfyUI's rotated {marker.format}")
+    if marker.format not in _FORMATS:
+        unreadable(f"ComfyUI's {marker.format}")
+    format = _FORMATS[marker.format]
+    if format.element == INT8 and scales and len(scales.shape) == 2:
+        format = _INT8_PER_ROW
+    return DeclaredLayer(format=format)
+
+
+def _older_layer(weight: Tensor | None) -> DeclaredLayer | None:
+    """Files with the `scaled_fp8` sentinel have no markers. Each FP8 weight has one scale."""
+    if weight is None or not weight.dtype.startswith("F8"):
+        return None
+    element = E5M2 if weight.dtype == E5M2.dtype else E4M3
+    return DeclaredLayer(format=Format(element, ScaleLevel(PER_TENSOR)))

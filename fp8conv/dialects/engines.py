@@ -1,0 +1,109 @@
+"""What the dialects for serving engines and transformers have in common."""
+
+from abc import abstractmethod
+
+from fp8conv.architectures.experts import is_expert, parse_single
+from fp8conv.architectures.names import is_latent_kv_projection, is_mistrals_own_format
+from fp8conv.checkpoint.files import CONFIG
+from fp8conv.checkpoint.source import Checkpoint
+from fp8conv.dialects.base import Json, Layers, Target
+from fp8conv.dialects.config import (
+    EXPERT_DTYPE,
+    QUANTIZATION_CONFIG,
+    TRANSFORMERS_WEIGHTS,
+    with_dtype,
+)
+from fp8conv.errors import InputError
+from fp8conv.formats.format import ALL, Format, Size
+from fp8conv.recipes.scheme import Scheme
+
+_ALTERNATIVES = "-r comfyui-fp8 (for ComfyUI) or --target raw (for your own kernels)"
+_NOT_FOR_TRANSFORMERS = (
+    "transformers would replace these quantized experts with random ones. vLLM and SGLang load "
+    "them; for transformers, run fp8conv dequantize"
+)
+
+
+class EngineTarget(Target):
+    for_engines = True
+
+    @abstractmethod
+    def quantization_config(self, layers: Layers) -> Json: ...
+
+    def require_loadable(self, source: Checkpoint, single_file: bool) -> None:
+        if source.diffusers_class:
+            raise InputError(
+                f"{source} is a diffusers model, and diffusers does not read target {self.name}; "
+                "use -r diffusers-fp8 or -r diffusers-mxfp8, with a destination that ends in "
+                ".safetensors"
+            )
+        if source.config is None:
+            raise InputError(
+                f"{source} has no config.json, which target {self.name} needs; pass the model's "
+                f"folder, or choose {_ALTERNATIVES}"
+            )
+        if is_mistrals_own_format(source.tensors):
+            raise InputError(
+                f"{source} is in Mistral's own format, in which vLLM would reorder the rows of wq "
+                "and wk but not their scales; convert the same model in transformers' format "
+                "(model*.safetensors)"
+            )
+        if single_file:
+            raise InputError(
+                f"target {self.name} writes a folder; give one as the destination or, for one "
+                f"file, choose {_ALTERNATIVES}"
+            )
+
+    def unsupported_shape_reason(self, module: str, format: Format, size: Size) -> str | None:
+        """Engines need whole groups."""
+        group = format.group
+        if group.cols != ALL and size.cols % group.cols:
+            return f"its input width is not a multiple of {group.cols}"
+        if group.rows != ALL and size.rows % group.rows:
+            # transformers divides the rows by the number of groups to get a group's height. It
+            # objects to a remainder, and otherwise silently uses the wrong height.
+            groups_down = format.grid(*size).rows
+            is_misread = groups_down > 1 and size.rows % groups_down == 0
+            if is_misread or not is_latent_kv_projection(module):
+                return f"its output width is not a multiple of {group.rows}"
+        return None
+
+    def configs(self, config: Json, layers: Layers) -> dict[str, Json]:
+        config = dict(config)
+        if self.transformers_loses_experts(layers):
+            # This is no file's name, so transformers raises an error that quotes it.
+            config[TRANSFORMERS_WEIGHTS] = _NOT_FOR_TRANSFORMERS
+        if layers.family.needs_expert_dtype and self.calls_experts_fp8(layers):
+            config[EXPERT_DTYPE] = "fp8"
+        if _must_become_bf16(layers):
+            config = with_dtype(config, "bfloat16") | {"dtype": "bfloat16"}
+        return {CONFIG: config | {QUANTIZATION_CONFIG: self.quantization_config(layers)}}
+
+    def notes(self, layers: Layers) -> list[str]:
+        notes = []
+        if self.transformers_loses_experts(layers):
+            notes.append("vLLM and SGLang load these experts; for transformers, dequantize.")
+        if _must_become_bf16(layers):
+            notes.append("The config's dtype is now bfloat16, as loaders run MXFP8 in no other.")
+        return notes
+
+    def transformers_loses_experts(self, layers: Layers) -> bool:
+        """Whether transformers would skip the experts' weights, with no more than a warning."""
+        family = layers.family
+        return (family.always_split or family.never_split) and has_single_experts(layers)
+
+    def calls_experts_fp8(self, layers: Layers) -> bool:
+        return True
+
+
+def has_single_experts(layers: Layers) -> bool:
+    lists = [layers.kept, *layers.quantized.values()]
+    return any(parse_single(f"{module}.weight") for modules in lists for module in modules)
+
+
+def expert_schemes(layers: Layers) -> list[Scheme]:
+    return [scheme for scheme, modules in layers.quantized.items() if any(map(is_expert, modules))]
+
+
+def _must_become_bf16(layers: Layers) -> bool:
+    return layers.dtype != "BF16" and any(scheme.format.is_mxfp8 for scheme in layers.quantized)

@@ -1,0 +1,188 @@
+"""Pairs each tensor of codes with its scales, and checks both against what the config declares."""
+
+import math
+import struct
+from functools import cache
+
+from msgspec.structs import replace
+
+from fp8conv.architectures.experts import DOWN, GATE_UP
+from fp8conv.checkpoint.header import FLOATS, Shape, Tensor, same_but_for_ones
+from fp8conv.checkpoint.source import Checkpoint, Problem, in_parallel
+from fp8conv.checkpoint.weights import Encoding, Smoothing, Weight, module_of, sibling
+from fp8conv.dialects.base import Declaration, DeclaredLayer, unreadable
+from fp8conv.dialects.plain import SCALE_LEAVES
+from fp8conv.dialects.raw import COLUMNWISE_SUFFIX
+from fp8conv.formats.format import PER_TENSOR, Format, ScaleLevel
+from fp8conv.formats.types import BF16, E8M0, ELEMENTS, F16, F32, INT8, POW2
+
+_ELEMENTS = {element.dtype: element for element in ELEMENTS.values()}
+_SCALE_TYPES = {"F32": F32, "BF16": BF16, "F16": F16, "F8_E8M0": E8M0, "U8": E8M0}
+_INPUT_SCALES = ("input_scale", "activation_scale", "scale_input")
+_EXTRAS = (*_INPUT_SCALES, "weight_shape", "comfy_quant", "input_zero_point", "output_scale")
+_SHAPE_LAYOUTS = {8: "<2i", 16: "<2q"}  # Of a `weight_shape` tensor, by its size.
+
+
+class _Fault(Exception):
+    """Why a weight cannot be decoded, as the end of a sentence that starts with its name."""
+
+
+class Pairing:
+    def __init__(self, checkpoint: Checkpoint, declaration: Declaration) -> None:
+        self._checkpoint, self._declaration = checkpoint, declaration
+        self._tensors = checkpoint.tensors
+        self.used = set(declaration.markers)  # The tensors that are no weights of their own.
+        shapes = [
+            tensor
+            for name, tensor in self._tensors.items()
+            if tensor.dtype[0] == "I" and name.endswith(".weight_shape")
+        ]
+        contents = in_parallel(Tensor.read, shapes, checkpoint.store)
+        self._stored_shapes = {t.name: data for t, data in zip(shapes, contents, strict=True)}
+
+    def encoded_weights(self) -> dict[str, Weight]:
+        """Each quantized weight, by the name of its codes."""
+        encoded, with_copies = {}, []
+        for name, tensor in self._tensors.items():
+            if tensor.dtype in FLOATS or name in self.used or not self._holds_codes(tensor):
+                continue
+            try:
+                layer = self._declared_layer(tensor)
+                encoded[name] = self._pair(tensor, layer)
+            except _Fault as fault:
+                self._complain(name, str(fault), fatal=True)
+                self.used.update(scales.name for scales in self._siblings(name, SCALE_LEAVES))
+                continue
+            self.used.update([part.name for part in encoded[name].tensors])
+            if layer.also_columnwise:
+                with_copies.append(name)
+        for name in with_copies:
+            weight, copy = encoded[name], encoded.pop(name + COLUMNWISE_SUFFIX, None)
+            assert weight.encoding
+            encoded[name] = replace(weight, encoding=replace(weight.encoding, columnwise=copy))
+        return encoded
+
+    def _complain(self, name: str, text: str, fatal: bool) -> None:
+        self._checkpoint.problems.append(Problem(name, f"{name} {text}", fatal))
+
+    def _siblings(self, name: str, leaves: tuple[str, ...]) -> list[Tensor]:
+        if name.endswith(".weight"):  # This is `sibling`, done once for all the leaves.
+            stem = name.removesuffix("weight")
+            names = [stem + leaf for leaf in leaves]
+        else:
+            names = list(dict.fromkeys(sibling(name, leaf) for leaf in leaves))
+        return [self._tensors[name] for name in names if name in self._tensors]
+
+    def _holds_codes(self, tensor: Tensor) -> bool:
+        """An 8-bit tensor that is no weight and has no scale, such as a mask, is just data."""
+        name = tensor.name
+        if name.endswith(".weight_packed"):
+            return True
+        if len(tensor.shape) < 2:
+            return False
+        if tensor.dtype in ("U8", "I32", "U32") and name.endswith(".weight"):
+            unreadable(f"packed into {tensor.dtype} (it has {name})")
+        if tensor.dtype not in _ELEMENTS:
+            return False
+        return name.endswith((".weight", GATE_UP, DOWN)) or bool(self._siblings(name, SCALE_LEAVES))
+
+    def _scales_of(self, name: str) -> Tensor:
+        found = self._siblings(name, SCALE_LEAVES)
+        if len(found) != 1:
+            has = "several scales" if found else "no scale"
+            raise _Fault(f"is 8-bit and has {has}; export it again")
+        return found[0]
+
+    def _declared_layer(self, codes: Tensor) -> DeclaredLayer:
+        name = _weight_name(codes)
+        if layer := self._declaration.layer(module_of(name)):
+            return layer
+        # Without a config, only a single scale leaves no doubt about the format.
+        if math.prod(self._scales_of(name).shape) != 1 or self._checkpoint.config is not None:
+            raise _Fault(
+                "is 8-bit, but the config ignores it or gives it no scheme; correct the config"
+            )
+        element = _ELEMENTS.get(codes.dtype, INT8)
+        return DeclaredLayer(format=Format(element, ScaleLevel(PER_TENSOR)))
+
+    def _pair(self, codes: Tensor, layer: DeclaredLayer) -> Weight:
+        name, packing = _weight_name(codes), layer.format.packing
+        scales = self._scales_of(name)
+        is_packed = name != codes.name
+        if is_packed != (packing is not None) or (packing and codes.dtype != packing.dtype):
+            raise _Fault("is not packed the way the config says; correct the config")
+        format = _with_stored_types(layer.format, codes.dtype, scales.dtype)
+        shape = self._stored_shape(name, codes, format) if packing else layer.shape or codes.shape
+        self._check_shapes(shape, codes, scales, format, layer)
+
+        extras = self._siblings(name, _EXTRAS)
+        for zero_points in self._siblings(name, ("weight_zero_point",)):
+            if any(zero_points.read()):  # Old releases wrote zeros for symmetric weights too.
+                unreadable("asymmetric")
+            extras.append(zero_points)
+        scale_leaves = self._declaration.scale_leaves
+        if scales not in self._siblings(name, scale_leaves):
+            wanted = sibling(name, scale_leaves[0])
+            self._complain(scales.name, f"must be named {wanted} in this dialect", fatal=False)
+        if layer.static and not self._siblings(name, _INPUT_SCALES):
+            self._complain(name, "has static activations but no input scale", fatal=False)
+        smoothing = self._smoothing(name, shape[-1]) if layer.smoothed else None
+        encoding = Encoding(format, {"codes": codes, "scales": scales}, smoothing, tuple(extras))
+        return Weight(name, shape, codes, encoding)
+
+    def _stored_shape(self, name: str, codes: Tensor, format: Format) -> Shape:
+        """Packed codes do not show the weight's width, so a tensor beside them gives its shape."""
+        data = self._stored_shapes.get(f"{name}_shape", b"")
+        if len(data) in _SHAPE_LAYOUTS:
+            shape = struct.unpack(_SHAPE_LAYOUTS[len(data)], data)
+            if min(shape) >= 0 and codes.shape == format.part_types(*shape)["codes"].shape:
+                return shape
+        raise _Fault("has no weight_shape that fits its packed codes; export it again")
+
+    def _smoothing(self, name: str, cols: int) -> Smoothing:
+        vectors = self._siblings(name, ("shift", "smooth"))
+        if len(vectors) != 2 or any(v.dtype != "F32" or v.shape != (cols,) for v in vectors):
+            raise _Fault("lacks the shift and smooth vectors of its scheme; convert again")
+        return Smoothing(*vectors)
+
+    def _check_shapes(
+        self, shape: Shape, codes: Tensor, scales: Tensor, format: Format, layer: DeclaredLayer
+    ) -> None:
+        if len(shape) < 2 or min(shape) < 1:
+            raise _Fault("is 8-bit but no matrix; export it again")
+        stack, types = shape[:-2], format.part_types(*format.stored_size(shape))
+        if codes.shape != stack + types["codes"].shape:
+            raise _Fault("has a shape that does not fit its scheme; export it again")
+        wanted = stack + types["scales"].shape
+        if scales.shape == wanted:
+            return
+        if not same_but_for_ones(scales.shape, wanted):
+            raise _Fault(
+                f"has scales of shape {list(scales.shape)}, but {format} needs {list(wanted)}; "
+                "correct the config or export it again"
+            )
+        if layer.exact_scale_shape and format.group != PER_TENSOR:
+            text = f"has shape {list(scales.shape)}, but loaders need {list(wanted)}"
+            self._complain(scales.name, text, fatal=False)
+
+
+def _weight_name(codes: Tensor) -> str:
+    return codes.name.removesuffix("_packed")
+
+
+@cache
+def _with_stored_types(format: Format, codes_dtype: str, scales_dtype: str) -> Format:
+    """The declared format, with the types that the tensors really have."""
+    element = format.element if format.packing else _ELEMENTS[codes_dtype]
+    if element.is_integer != format.element.is_integer:
+        raise _Fault(
+            f"is {codes_dtype}, but the config says {format.element.name}; correct the config"
+        )
+    declared, scale_type = format.scales.type, _SCALE_TYPES.get(scales_dtype)
+    # Plain bytes are e8m0 only if the config says so, whereas F8_E8M0 speaks for itself.
+    disagree = (scale_type == E8M0) != (declared == E8M0) and scales_dtype != "F8_E8M0"
+    if scale_type is None or disagree:
+        raise _Fault(f"has {scales_dtype} scales, which do not fit {format}; export it again")
+    if scale_type == F32 and declared == POW2:
+        scale_type = POW2
+    return replace(format, element=element, scales=replace(format.scales, type=scale_type))

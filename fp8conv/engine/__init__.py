@@ -1,1 +1,0 @@
-"""Runs plans: stripes stream from a source, through the kernels, to a sink."""

@@ -1,0 +1,83 @@
+"""Treats a torch tensor of any shape as a stack of matrices, for the kernels."""
+
+import math
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import NamedTuple
+
+import torch
+from msgspec.structs import replace
+from torch import Tensor
+
+from fp8conv.checkpoint.header import Shape, same_but_for_ones
+from fp8conv.errors import InputError
+from fp8conv.formats.format import Format, Group
+from fp8conv.formats.reference import SCALE_DTYPES
+from fp8conv.formats.types import E8M0, LINEAR
+from fp8conv.kernels.codec import Addresses
+from fp8conv.kernels.torch_workspace import DTYPE_NAMES, TorchWorkspace
+from fp8conv.kernels.workspace import Matrix
+
+
+class Call(NamedTuple):
+    """What one call of the kernels works on."""
+
+    values: Matrix
+    format: Format
+    parts: Addresses
+
+
+class Stack:
+    """A tensor of over two dimensions is several matrices, and one of under two is a row."""
+
+    def __init__(self, shape: Shape, format: Format, joinable: bool) -> None:
+        shape = (1, 1, *shape)[-max(2, len(shape)) :]
+        self.format, batch = format, shape[:-2]
+        rows, cols = format.stored_size(shape)
+        self.values_shape = (*batch, rows, cols)  # As stored.
+        self.codes_shape = batch + format.part_types(rows, cols)["codes"].shape
+        self.scales_shape = batch + format.part_types(rows, cols)["scales"].shape
+
+        self._count, self._rows, self._cols = math.prod(batch), rows, cols
+        self._call_format = format
+        if 0 in shape:
+            self._count = 0
+        elif self._count > 1 and joinable and not format.transposed:
+            self._join_matrices()
+
+    def _join_matrices(self) -> None:
+        """If groups end where each matrix does, one call can take all as a single tall matrix."""
+        format = self.format
+        if format.groups_span_all_rows:
+            group = Group(self._rows, format.group.cols)
+            format = replace(format, scales=replace(format.scales, group=group))
+        if self._rows % format.row_step == 0:
+            self._call_format, self._rows, self._count = format, self._rows * self._count, 1
+
+    def calls(
+        self, values: Tensor, codes: Tensor | None, scales: Tensor, by_columns: bool = False
+    ) -> Iterator[Call]:
+        def address(tensor: Tensor | None, index: int) -> int:
+            return 0 if tensor is None else tensor.data_ptr() + index * tensor.nbytes // self._count
+
+        dtype = DTYPE_NAMES[values.dtype]
+        for index in range(self._count):
+            matrix = Matrix(address(values, index), self._rows, self._cols, dtype, by_columns)
+            parts: Addresses = {"codes": address(codes, index), "scales": address(scales, index)}
+            yield Call(matrix, self._call_format, parts)
+
+    def checked_scales(self, workspace: TorchWorkspace, scales: Tensor) -> Tensor:
+        level, count = self.format.scales, math.prod(self.scales_shape)
+        dtypes = [SCALE_DTYPES[level.type]]
+        if level.type == E8M0:
+            dtypes.append(torch.uint8)
+        checked = workspace.checked("scales", scales, count, *dtypes)
+        is_grid = scales.dim() > 1 and level.layout == LINEAR
+        if is_grid and not same_but_for_ones(scales.shape, self.scales_shape):
+            raise InputError(f"scales must have shape {list(self.scales_shape)}")
+        return checked.view(self.scales_shape)
+
+
+@lru_cache(maxsize=1024)
+def stack_of(shape: Shape, format: Format, joinable: bool = True) -> Stack:
+    return Stack(tuple(shape), format, joinable)

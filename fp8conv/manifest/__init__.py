@@ -1,0 +1,1 @@
+"""The manifest: what was written, from what, how, and how well."""

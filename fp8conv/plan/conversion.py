@@ -1,0 +1,23 @@
+"""What a command wants written, before that is divided among files."""
+
+from typing import Literal
+
+from msgspec import Struct, field
+
+from fp8conv.dialects.base import Dialect, Json
+from fp8conv.plan.jobs import Job
+from fp8conv.plan.side_inputs import SideInputs
+from fp8conv.recipes.recipe import Recipe
+
+
+class Conversion(Struct, kw_only=True):
+    operation: Literal["quantize", "dequantize"]
+    dialect: Dialect
+    jobs: list[Job]
+    configs: dict[str, Json]  # By file name.
+    recipe: Recipe | None = None
+    dtype: str | None = None  # What is dequantized to.
+    copies_side_files: bool = True
+    tensor_parallel: list[int] | None = None
+    notes: list[str] = []
+    side_inputs: SideInputs = field(default_factory=SideInputs)

@@ -1,0 +1,59 @@
+"""What is decided about each weight."""
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from fp8conv.architectures import experts
+from fp8conv.architectures.families import Family
+from fp8conv.architectures.roles import Role
+from fp8conv.checkpoint.weights import Weight, module_of
+from fp8conv.errors import InputError, some
+from fp8conv.formats.format import Size
+from fp8conv.recipes.recipe import Rule
+from fp8conv.recipes.scheme import Scheme
+
+
+class Decision(Struct, frozen=True, gc=False):
+    """A weight is quantized by `scheme`, or `kept` for a reason."""
+
+    weight: Weight
+    module: str
+    role: Role
+    scheme: Scheme | None
+    kept: str | None
+    fusion: str | None  # Engines fuse the weights that have the same one.
+    is_stack: bool  # It holds a layer's experts, and loaders would take those one by one.
+    is_transposed: bool = False  # It is a stack of [in, out] matrices.
+    rule: Rule | None = None  # The rule that asked for it to be quantized.
+
+    @property
+    def size(self) -> Size:
+        """The [out, in] of each layer that a loader sees in it."""
+        if self.is_stack:
+            return experts.single_size(self.weight, self.is_transposed)
+        return Size(*self.weight.shape[-2:])
+
+    def keep(self, reason: str) -> "Decision":
+        return replace(self, scheme=None, kept=reason)
+
+
+def default_decisions(weights: dict[str, Weight], family: Family, scheme: Scheme) -> list[Decision]:
+    """Linear layers are quantized, and all else is kept."""
+    decisions = []
+    for weight in weights.values():
+        module, role = module_of(weight.name), family.role_of(weight, weights)
+        fusion, is_stack = None, False
+        if role.has_values_to_round and experts.is_stack(weight):
+            fusion, is_stack = family.fusion_of(experts.single_modules(weight, 0)[0]), True
+        elif role.has_values_to_round and role.listed:
+            fusion = family.fusion_of(module)
+        own_scheme, kept = (scheme, None) if role is Role.LINEAR else (None, role.reason)
+        decisions.append(Decision(weight, module, role, own_scheme, kept, fusion, is_stack))
+    return decisions
+
+
+def fusion_error(modules: list[str], how_they_differ: str) -> InputError:
+    return InputError(
+        f"engines fuse {some(modules, 3)}, which must have one scheme, but {how_they_differ}; make "
+        "the rule cover all of them or none"
+    )

@@ -1,0 +1,114 @@
+"""A plan is plain data: shards hold jobs, jobs hold items, and items hold operations."""
+
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from fp8conv.checkpoint.header import BITS, Output, Shape, Tensor, write_header
+from fp8conv.checkpoint.weights import Weight, plain_weight
+from fp8conv.plan.operations import Cast, Checksum, Copy, Operation, outputs_of
+from fp8conv.plan.values import Values, decoded_as, values_of
+from fp8conv.recipes.scheme import Scheme
+
+
+class Item(Struct, frozen=True, gc=False):
+    """One weight of the result, and one entry of the manifest. It has a scheme, or is kept."""
+
+    name: str
+    shape: Shape
+    operations: tuple[Operation, ...]
+    scheme: Scheme | None = None
+    kept: str | None = None
+
+    @property
+    def outputs(self) -> list[Output]:
+        return [output for operation in self.operations for output in outputs_of(operation)]
+
+
+class Job(Struct, frozen=True, gc=False):
+    """The items that are made from the same weights of the source, which are then read once."""
+
+    sources: tuple[Weight, ...]
+    items: tuple[Item, ...]
+
+    @property
+    def name(self) -> str:
+        return self.items[0].name
+
+    @property
+    def inputs(self) -> list[Tensor]:
+        return [tensor for weight in self.sources for tensor in weight.inputs]
+
+    @property
+    def outputs(self) -> list[Output]:
+        return [output for item in self.items for output in item.outputs]
+
+    @property
+    def source_bytes(self) -> int:
+        return sum([weight.tensor.size for weight in self.sources])
+
+    def reading_only(self) -> "Job":
+        """The job that only takes the checksums of what this one reads."""
+        return Job(self.sources, (Item(self.name, (), tuple(map(Checksum, self.inputs))),))
+
+
+class FileLayout(Struct):
+    header: bytes
+    offsets: dict[str, int]  # Of each output, from the start of the file.
+    size: int
+
+
+class Shard(Struct, frozen=True, kw_only=True):
+    """One output file, and the unit of resuming and of work on a cluster."""
+
+    jobs: list[Job]
+    name: str = ""  # Empty if the jobs make no file.
+    data_bytes: int = 0
+    metadata: dict[str, str] | None = None  # None for a file that is not safetensors.
+    path: str | None = None  # Where to write it. If None, only its checksums are computed.
+
+    @property
+    def source_bytes(self) -> int:
+        return sum([job.source_bytes for job in self.jobs])
+
+    def layout(self) -> FileLayout:
+        """Tensors lie in the order of their jobs, so that a file can be uploaded as it is made.
+
+        Those whose size would put the next one out of alignment go last, the widest type first.
+        """
+        outputs = [output for job in self.jobs for output in job.outputs]
+        sizes = {output.name: output.size for output in outputs}
+        odd = [output for output in outputs if sizes[output.name] % 8]
+        outputs = [output for output in outputs if sizes[output.name] % 8 == 0]
+        outputs += sorted(odd, key=lambda output: -BITS[output.dtype])
+        header = b"" if self.metadata is None else write_header(outputs, self.metadata)
+        offsets, position = {}, len(header)
+        for output in outputs:
+            offsets[output.name] = position
+            position += sizes[output.name]
+        return FileLayout(header, offsets, position)
+
+
+def single_job(weight: Weight, operation: Operation, kept: str | None = None) -> Job:
+    return Job((weight,), (Item(weight.name, weight.shape, (operation,), kept=kept),))
+
+
+def copy_job(tensor: Tensor) -> Job:
+    return plain_job(plain_weight(tensor), tensor.dtype, kept=None)
+
+
+def checksum_job(tensor: Tensor) -> Job:
+    return single_job(plain_weight(tensor), Checksum(tensor))
+
+
+def plain_job(weight: Weight, dtype: str, kept: str | None) -> Job:
+    """A weight as an ordinary tensor. It is copied if it is one, and else decoded to `dtype`."""
+    if weight.encoding is None:
+        output = Output(weight.name, weight.tensor.dtype, weight.shape)
+        return single_job(weight, Copy(weight.tensor, output), kept)
+    matrices = [values_of(matrix) for matrix in weight.matrices()]
+    return single_job(weight, cast(matrices, Output(weight.name, dtype, weight.shape)), kept)
+
+
+def cast(matrices: Sequence[Values], output: Output) -> Cast:
+    return Cast(tuple(decoded_as(matrix, output.dtype) for matrix in matrices), output)

@@ -1,0 +1,77 @@
+"""The jobs and the config of a quantization."""
+
+from fp8conv.architectures.families import Family
+from fp8conv.architectures.parallel import tensor_parallel_sizes
+from fp8conv.checkpoint.files import CONFIG
+from fp8conv.checkpoint.side_files import SENTENCE_MODULES
+from fp8conv.checkpoint.source import Checkpoint
+from fp8conv.dialects import TARGETS
+from fp8conv.dialects.base import Target
+from fp8conv.dialects.config import without_quantization
+from fp8conv.dialects.plain import PLAIN
+from fp8conv.dialects.raw import RAW
+from fp8conv.dialects.reading import Contents
+from fp8conv.plan.conversion import Conversion
+from fp8conv.plan.items import JobBuilder
+from fp8conv.plan.jobs import Job
+from fp8conv.plan.layers import is_split, layer_kinds, layers_of, splits_stacks
+from fp8conv.plan.selection import select
+from fp8conv.plan.sources import split_stack
+from fp8conv.recipes.recipe import Recipe
+
+_REQUANTIZED = "The source is quantized, so the error is measured against the decoded source."
+
+
+def plan_quantize(
+    source: Checkpoint, contents: Contents, recipe: Recipe, single_file: bool
+) -> Conversion:
+    target, family, weights = _target(source, recipe), Family(source.config), contents.weights
+    if recipe.output == "quantized":
+        target.require_loadable(source, single_file)
+    decisions = select(weights, family, recipe, target)
+
+    builder, jobs = JobBuilder(recipe, target), list[Job]()
+    # Rounded values go into a plain checkpoint, whose tensors keep their names and shapes.
+    stacks_are_split = recipe.output != "fake" and splits_stacks(decisions, family)
+    for decision in decisions:
+        if recipe.output == "scales" and not decision.scheme:
+            continue
+        if is_split(decision, stacks_are_split):
+            is_transposed = family.is_stack_transposed(decision.weight, weights)
+            experts = split_stack(decision.weight, is_transposed)
+            jobs += [builder.expert_job(decision, expert) for expert in experts]
+        else:
+            jobs.append(builder.job(decision))
+
+    conversion = Conversion(
+        operation="quantize",
+        dialect=PLAIN,
+        jobs=jobs,
+        configs={} if source.config is None else {CONFIG: without_quantization(source.config)},
+        recipe=recipe,
+        notes=[_REQUANTIZED] if contents.quantized else [],
+        side_inputs=builder.side_inputs,
+    )
+    if recipe.output == "scales":
+        conversion.dialect, conversion.configs, conversion.copies_side_files = RAW, {}, False
+    elif recipe.output == "quantized":
+        layers = layers_of(decisions, family, recipe.activations, SENTENCE_MODULES in source.files)
+        conversion.dialect = target
+        conversion.notes += target.notes(layers)
+        if conversion.configs:
+            conversion.configs = target.configs(conversion.configs[CONFIG], layers)
+        if target.for_engines:
+            conversion.tensor_parallel = tensor_parallel_sizes(layer_kinds(decisions), family)
+    return conversion
+
+
+def _target(source: Checkpoint, recipe: Recipe) -> Target:
+    """Scales alone follow the recipe's target only if that could make the real conversion."""
+    target = TARGETS[recipe.target]
+    if recipe.output != "scales":
+        return target
+    if target.for_engines and source.config is None:
+        return RAW
+    schemes = [recipe.scheme, *(rule.scheme for rule in recipe.rules if rule.scheme)]
+    reasons = [target.unsupported_reason(s, recipe.activations, for_experts=False) for s in schemes]
+    return RAW if any(reasons) else target

@@ -1,0 +1,145 @@
+"""Where a matrix's values come from. Each kind knows its size and which bytes it reads."""
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from fp8conv.checkpoint.header import BITS, Tensor, TensorRange
+from fp8conv.checkpoint.weights import Encoding, Smoothing, Weight
+from fp8conv.formats.format import Format, Part
+
+
+class _Matrix(Struct, frozen=True, gc=False):
+    rows: int
+    cols: int
+    dtype: str
+
+    @property
+    def row_bytes(self) -> int:
+        return self.cols * BITS[self.dtype] // 8
+
+
+class Stored(_Matrix, frozen=True):
+    """Floats, as they lie in a file."""
+
+    tensor: Tensor
+
+    @property
+    def row_step(self) -> int:
+        return 1
+
+    def ranges(self, rows: range) -> list[TensorRange]:
+        row_bytes = self.tensor.size // self.rows
+        return [TensorRange(self.tensor, rows.start * row_bytes, len(rows) * row_bytes)]
+
+
+class Decoded(_Matrix, frozen=True):
+    """Codes times their scales, with any smoothing undone. Its rows are those that are stored."""
+
+    encoding: Encoding
+
+    @property
+    def tensor(self) -> Tensor:
+        return self.encoding.parts["codes"]
+
+    @property
+    def row_step(self) -> int:
+        return self.encoding.format.row_step
+
+    def part_ranges(self, rows: range) -> dict[Part, TensorRange]:
+        ranges = self.encoding.format.byte_ranges(rows, self.cols)
+        return {
+            part: TensorRange(tensor, ranges[part].start, ranges[part].size)
+            for part, tensor in self.encoding.parts.items()
+        }
+
+    def smoothing_ranges(self) -> list[TensorRange]:
+        smoothing = self.encoding.smoothing
+        vectors = (smoothing.shift, smoothing.smooth) if smoothing else ()
+        return [TensorRange(vector, 0, vector.size) for vector in vectors]
+
+    def ranges(self, rows: range) -> list[TensorRange]:
+        return [*self.part_ranges(rows).values(), *self.smoothing_ranges()]
+
+
+class Concatenated(_Matrix, frozen=True):
+    """Matrices of one width, one below the other."""
+
+    pieces: "tuple[InFile, ...]"
+
+
+class Transposed(_Matrix, frozen=True):
+    inner: "InFile | Concatenated"
+
+
+class RowSlice(_Matrix, frozen=True):
+    inner: "InFile | Transposed"
+    start: int
+
+
+class Smoothed(_Matrix, frozen=True):
+    """`(x + shift) * smooth`, as float32."""
+
+    inner: "Values"
+    smoothing: Smoothing
+
+
+InFile = Stored | Decoded
+Values = Stored | Decoded | Concatenated | Transposed | RowSlice | Smoothed
+
+
+def in_file(matrix: Weight, decoded_dtype: str = "F32") -> InFile:
+    """A 2-D weight as it is stored, which for some formats is its transpose."""
+    if matrix.encoding is None:
+        rows, cols = matrix.shape
+        return Stored(rows, cols, matrix.tensor.dtype, matrix.tensor)
+    rows, cols = matrix.encoding.format.stored_size(matrix.shape)
+    return Decoded(rows, cols, decoded_dtype, matrix.encoding)
+
+
+def values_of(matrix: Weight) -> InFile | Transposed:
+    """The values of a 2-D weight. Codes are decoded to float32."""
+    stored = in_file(matrix)
+    return transposed(stored) if matrix.encoding and matrix.encoding.format.transposed else stored
+
+
+def transposed(values: InFile | Concatenated | Transposed) -> InFile | Transposed:
+    if isinstance(values, Transposed):
+        assert not isinstance(values.inner, Concatenated)
+        return values.inner
+    return Transposed(values.cols, values.rows, values.dtype, values)
+
+
+def as_format_stores(matrices: tuple[Values, ...], format: Format) -> tuple[Values, ...]:
+    """A weight's matrices, transposed if the format stores them so."""
+    if not format.transposed:
+        return matrices
+    whole = [matrix for matrix in matrices if not isinstance(matrix, RowSlice | Smoothed)]
+    assert len(whole) == len(matrices)
+    return tuple(map(transposed, whole))
+
+
+def concatenated(pieces: list[InFile]) -> InFile | Concatenated:
+    if len(pieces) == 1:
+        return pieces[0]
+    rows = sum(piece.rows for piece in pieces)
+    return Concatenated(rows, pieces[0].cols, pieces[0].dtype, tuple(pieces))
+
+
+def row_slice(values: InFile | Transposed, start: int, rows: int) -> Values:
+    if rows == values.rows:
+        return values
+    return RowSlice(rows, values.cols, values.dtype, values, start)
+
+
+def smoothed(values: Values, smoothing: Smoothing) -> Smoothed:
+    return Smoothed(values.rows, values.cols, "F32", values, smoothing)
+
+
+def decoded_as(values: Values, dtype: str) -> Values:
+    """The same values, with their codes decoded to another type."""
+    if values.dtype == dtype:
+        return values
+    if isinstance(values, Transposed | RowSlice):
+        return replace(values, dtype=dtype, inner=decoded_as(values.inner, dtype))
+    assert isinstance(values, Decoded)
+    return replace(values, dtype=dtype)

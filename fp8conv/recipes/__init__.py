@@ -1,0 +1,1 @@
+"""Recipes: from YAML to formats, methods and rules."""

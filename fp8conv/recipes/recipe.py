@@ -1,0 +1,96 @@
+"""Finds and loads recipes: the built-in ones, and YAML files."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct
+
+from fp8conv import _native
+from fp8conv.errors import InputError, nearest
+from fp8conv.recipes.scheme import Scheme
+from fp8conv.recipes.yaml_text import MAX_BYTES, read_yaml
+
+DEFAULT_RECIPE = "fp8-channel"
+_BUILT_IN = Path(_native.__file__).with_name("configs")
+
+
+class Static(Struct, frozen=True, forbid_unknown_fields=True):
+    """Activation scales, from a file that `fp8conv calibrate` wrote."""
+
+    static: str
+
+
+Activations = Literal["dynamic", "none"] | Static
+
+
+class Rule(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    """Keeps the modules that match, or quantizes them. `scheme` amends the recipe's."""
+
+    match: str
+    keep: bool = False
+    scheme: Scheme | None = None
+
+    def __post_init__(self) -> None:
+        if self.keep and self.scheme:
+            raise ValueError("a rule has `keep: true` or a `scheme`, not both")
+
+
+class Recipe(Struct, frozen=True, forbid_unknown_fields=True):
+    """What to write, in which dialect, for which modules."""
+
+    target: str = "compressed-tensors"
+    scheme: Scheme = Scheme()
+    output: Literal["quantized", "fake", "scales"] = "quantized"
+    activations: Activations = "dynamic"
+    rules: tuple[Rule, ...] = ()
+
+
+def built_in_recipes() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(_BUILT_IN.glob("*.yaml"), key=lambda p: p.stem)}
+
+
+def recipe_path(recipe: str | os.PathLike[str]) -> Path:
+    """The file behind a built-in name or a path."""
+    known, path = built_in_recipes(), Path(recipe).expanduser()
+    if isinstance(recipe, str) and recipe.lower() in known:
+        return known[recipe.lower()]
+    if not path.exists() or path.is_dir():
+        raise InputError(
+            f"recipe '{recipe}' is neither a file nor built in; the nearest built-in is "
+            f"{nearest(str(recipe), known)}, and `fp8conv recipes` lists them all"
+        )
+    return path
+
+
+def load_recipe(recipe: str | os.PathLike[str], targets: Iterable[str]) -> Recipe:
+    """Read a recipe whose target is one of `targets`.
+
+    Each rule's scheme is completed from the recipe's, and files are found beside the recipe.
+    """
+    path = recipe_path(recipe)
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"cannot read recipe {path}: {error.strerror}") from None
+    fields = read_yaml(data, Recipe, str(path), choices={"target": tuple(targets)})
+
+    def locate(mapping: Any, *keys: str) -> None:
+        for key in keys:
+            if isinstance(mapping, dict) and isinstance(mapping.get(key), str):
+                mapping[key] = os.path.abspath(path.parent / os.path.expanduser(mapping[key]))
+
+    base = fields.get("scheme", {})
+    for rule in fields.get("rules", ()):
+        if "scheme" in rule:
+            rule["scheme"] = base | rule["scheme"]
+            locate(rule["scheme"], "scale_from", "smoothing")
+    locate(base, "scale_from", "smoothing")
+    locate(fields.get("activations"), "static")
+    try:
+        return msgspec.convert(fields, Recipe)
+    except msgspec.ValidationError as error:
+        raise InputError(f"{path}: {str(error).replace('`$.', '`')}") from None

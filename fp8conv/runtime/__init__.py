@@ -1,0 +1,1 @@
+"""Carries out plans: stripes stream from a source, through the kernels, to the output."""

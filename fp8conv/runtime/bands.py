@@ -1,0 +1,91 @@
+"""A band holds some columns of a matrix in memory, for work that cannot stream the rows."""
+
+import weakref
+from functools import partial
+
+from fp8conv._native import view
+from fp8conv.checkpoint.header import BITS
+from fp8conv.kernels.report import REPORT_BYTES, Report
+from fp8conv.kernels.workspace import NATIVE_DTYPES, Matrix
+from fp8conv.plan.values import Concatenated, InFile
+from fp8conv.runtime.checksums import Checksums
+from fp8conv.runtime.lanes import Lane, Worker
+from fp8conv.runtime.memory import Pages
+from fp8conv.runtime.rows import cut_rows, data_error, read_rows
+from fp8conv.runtime.shared import SharedWork
+
+
+class BandMemory:
+    """Keeps the memory of finished bands for the next ones, as fresh pages are slow to touch."""
+
+    def __init__(self) -> None:
+        self._spare: list[Pages] = []
+
+    def lend(self, size: int, band: object) -> int:
+        """The address of memory that is the band's for as long as that lives."""
+        try:
+            pages = self._spare.pop()
+            if not size <= pages.size <= 4 * size:
+                pages = Pages(size)
+        except IndexError:
+            pages = Pages(size)
+        weakref.finalize(band, self._spare.append, pages)
+        return pages.address
+
+
+class Band:
+    """It is loaded by whole rows, so that remote reads stay large. Wait for `loading` first."""
+
+    def __init__(
+        self,
+        values: InFile | Concatenated,
+        columns: range,
+        checksums: Checksums,
+        stripe_bytes: int,
+        memory: BandMemory,
+    ) -> None:
+        self._rows, self._columns, self._dtype = values.rows, columns, values.dtype
+        self._item_bytes = BITS[values.dtype] // 8
+        self._row_bytes = len(columns) * self._item_bytes
+        self.size = values.rows * self._row_bytes
+        self._address = address = memory.lend(self.size, self)
+        steps = []
+        for piece in values.pieces if isinstance(values, Concatenated) else [values]:
+            for rows in cut_rows(range(piece.rows), piece.row_bytes, piece.row_step, stripe_bytes):
+                steps.append(partial(_load, piece, rows, columns, checksums, address))
+                address += len(rows) * self._row_bytes
+        self.loading = SharedWork(iter(steps))
+
+    def rows(self, lane: Lane, rows: range) -> Matrix:
+        host = self._address + rows.start * self._row_bytes
+        address = lane.upload(host, len(rows) * self._row_bytes)
+        return Matrix(address, len(rows), len(self._columns), self._dtype)
+
+    def columns(self, lane: Lane, columns: range, by_columns: bool) -> Matrix:
+        """These columns as the rows of a matrix. With `by_columns`, they are left as they lie."""
+        first = self._address + (columns.start - self._columns.start) * self._item_bytes
+        width = len(columns) * self._item_bytes
+        host = lane.host(self._rows * width)
+        if by_columns:
+            lane.backend.copy_rows(host, first, self._rows, width, source_pitch=self._row_bytes)
+        else:
+            dtype, pitch = NATIVE_DTYPES[self._dtype], len(self._columns)
+            lane.backend.transpose(host, first, self._rows, len(columns), pitch, dtype)
+        address = lane.upload(host, self._rows * width)
+        return Matrix(address, len(columns), self._rows, self._dtype, by_columns)
+
+
+def _load(
+    values: InFile, rows: range, columns: range, checksums: Checksums, to: int, worker: Worker
+) -> None:
+    lane = worker.fresh_lane(on_cpu=True)
+    report, is_whole = lane.new_report(), len(columns) == values.cols
+    matrix = read_rows(lane, values, rows, checksums, report, to if is_whole else 0)
+    if not is_whole:
+        item_bytes = BITS[values.dtype] // 8
+        first, width = matrix.address + columns.start * item_bytes, len(columns) * item_bytes
+        lane.backend.copy_rows(to, first, len(rows), width, source_pitch=values.row_bytes)
+    lane.backend.wait()
+    found = Report.unpack(view(report, REPORT_BYTES))
+    if found.flags:
+        raise data_error(found, values.tensor.name, values.dtype)

@@ -1,0 +1,32 @@
+"""CRC-32s of tensors whose bytes arrive in pieces, in any order."""
+
+from zlib_ng.zlib_ng import crc32, crc32_combine
+
+from fp8conv.storage.base import Bytes
+
+
+def shifted(crc: int, bytes_after: int) -> int:
+    """What a piece adds, by XOR, to the CRC of a string in which so many bytes follow it."""
+    return int(crc32_combine(crc, 0, bytes_after)) if bytes_after else crc
+
+
+class Checksums:
+    """A tensor may be read more than once, and cut differently each time. Its bytes count once."""
+
+    __slots__ = ("_pieces",)
+
+    def __init__(self) -> None:
+        # A place in a tensor is given as the number of bytes from there to its end. For each
+        # tensor and each place where a piece starts, this has the piece's end and its CRC.
+        self._pieces: dict[tuple[str, int], tuple[int, int]] = {}
+
+    def add(self, name: str, data: Bytes, bytes_after: int) -> None:
+        self._pieces[name, bytes_after + len(data)] = bytes_after, shifted(crc32(data), bytes_after)
+
+    def totals(self) -> dict[str, int]:
+        totals: dict[str, int] = {}
+        reached: dict[str, int] = {}
+        for (name, start), (end, crc) in sorted(self._pieces.items(), reverse=True):
+            if reached.get(name, start) == start:
+                totals[name], reached[name] = totals.get(name, 0) ^ crc, end
+        return totals

@@ -1,0 +1,175 @@
+"""Cuts a job into stripes, and sets up the first passes that they need."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from fp8conv.checkpoint.header import TensorRange
+from fp8conv.formats.format import Format
+from fp8conv.formats.method import FromAmax
+from fp8conv.kernels.codec import amax_grid_bytes
+from fp8conv.plan.jobs import Job
+from fp8conv.plan.operations import (
+    AmaxSource,
+    Cast,
+    Checksum,
+    CompareCodes,
+    CompareFloats,
+    Constant,
+    Copy,
+    Encode,
+    MatrixOperation,
+    RoundTrip,
+    ScanCodes,
+    ScanFloats,
+    SharedAmax,
+)
+from fp8conv.plan.values import Values
+from fp8conv.runtime import matrix_stripes
+from fp8conv.runtime.bands import BandMemory
+from fp8conv.runtime.batches import Stripe, batches
+from fp8conv.runtime.matrix_stripes import AmaxStripe, FindAmax, MatrixStripe, MatrixWork
+from fp8conv.runtime.memory import Pages
+from fp8conv.runtime.rows import cut_rows
+from fp8conv.runtime.shared import SharedWork
+from fp8conv.runtime.tally import Tally
+from fp8conv.runtime.tensor_stripes import ConstantStripe, TensorStripe
+from fp8conv.runtime.values import Section, Sections
+
+_STRIPES: dict[type, type[MatrixStripe[Any]]] = {
+    Cast: matrix_stripes.CastStripe,
+    Encode: matrix_stripes.EncodeStripe,
+    RoundTrip: matrix_stripes.RoundTripStripe,
+    ScanCodes: matrix_stripes.ScanCodesStripe,
+    CompareCodes: matrix_stripes.CompareCodesStripe,
+    CompareFloats: matrix_stripes.CompareFloatsStripe,
+}
+_ON_TENSORS = (Copy, Checksum, ScanFloats)
+_ENCODING = (Encode, RoundTrip)
+
+
+def row_step(operation: MatrixOperation) -> int:
+    """The stripes of an operation must start at multiples of this."""
+    if isinstance(operation, _ENCODING):
+        return operation.format.row_step
+    return operation.actual[0].row_step if isinstance(operation, CompareCodes) else 1
+
+
+class Cutter:
+    """Cuts all the jobs of one run. It is used under the scheduler's lock."""
+
+    def __init__(self, stripe_bytes: int) -> None:
+        self.stripe_bytes = stripe_bytes
+        self.shared_passes: dict[str, FirstPass] = {}
+        self._band_memory = BandMemory()
+
+    def stripes(self, job: Job, tally: Tally) -> Iterator[Stripe]:
+        """They may be run in any order, on any threads."""
+        on_matrices: list[tuple[int, MatrixOperation]] = []
+        for number, item in enumerate(job.items):
+            for operation in item.operations:
+                if isinstance(operation, _ON_TENSORS):
+                    size, step = operation.tensor.size, self.stripe_bytes
+                    for start in range(0, size or 1, step):  # An empty tensor has a checksum too.
+                        part = TensorRange(operation.tensor, start, min(step, size - start))
+                        yield TensorStripe(operation, number, part, tally)
+                elif isinstance(operation, Constant):
+                    yield ConstantStripe(operation, tally)
+                else:
+                    on_matrices.append((number, operation))
+        if on_matrices:
+            yield from self._matrix_stripes(job, on_matrices, tally)
+
+    def sections(self, tally: Tally) -> Sections:
+        return Sections(tally.read, self.stripe_bytes, self._band_memory)
+
+    def _matrix_stripes(
+        self, job: Job, operations: list[tuple[int, MatrixOperation]], tally: Tally
+    ) -> Iterator[Stripe]:
+        count = len(operations[0][1].matrices)
+        bytes_per_matrix = job.source_bytes // (count * len(operations))
+        for index in range(count):
+            sections = self.sections(tally)
+            for _, operation in operations[1:]:
+                sections.expect(operation.matrices[index])
+            for number, operation in operations:
+                values, step = operation.matrices[index], row_step(operation)
+                # Unless it is written, a decoded stripe is only scratch on the device. Counting
+                # it as if it were bf16 gives it as many rows as a plain source's stripe.
+                is_decoded = job.sources[0].encoding and not isinstance(operation, Cast)
+                buffer_per_row = 2 * values.cols if is_decoded else values.row_bytes
+                first_pass = self._first_pass(job, operation, values, buffer_per_row)
+                for section in sections.of(values, step):
+                    work = MatrixWork(
+                        operation=operation,
+                        name=job.items[number].name,
+                        item=number,
+                        matrix=index,
+                        section=section,
+                        tally=tally,
+                        progress_per_row=bytes_per_matrix // values.rows,
+                        buffer_per_row=buffer_per_row,
+                        needs=_needs(section),
+                    )
+                    if first_pass:
+                        work.needs, work.amax = (first_pass.work, *work.needs), first_pass.grid
+                    yield from self.cut(_STRIPES[type(operation)], work, step)
+
+    def cut(self, kind: type[MatrixStripe[Any]], work: MatrixWork[Any], step: int) -> list[Stripe]:
+        section = work.section
+        step = math.lcm(step, section.row_step)
+        runs = cut_rows(section.rows, work.buffer_per_row, step, self.stripe_bytes)
+        return [kind(work, rows) for rows in runs]
+
+    def _first_pass(
+        self, job: Job, operation: MatrixOperation, values: Values, buffer_per_row: int
+    ) -> "FirstPass | None":
+        """A group that reaches beyond one stripe needs its amax before any of it is encoded."""
+        if not isinstance(operation, _ENCODING):
+            return None
+        if operation.shared_amax:
+            return self._shared_pass(operation.shared_amax, operation.format)
+        format, scales = operation.format, operation.method.scales
+        is_one_stripe = values.rows * buffer_per_row <= self.stripe_bytes
+        if is_one_stripe or not format.groups_span_all_rows or not isinstance(scales, FromAmax):
+            return None
+        return FirstPass([AmaxSource(job.name, (values,))], format, self)
+
+    def _shared_pass(self, shared: SharedAmax, format: Format) -> "FirstPass":
+        if shared.name not in self.shared_passes:
+            self.shared_passes[shared.name] = FirstPass(shared.sources, format, self)
+        return self.shared_passes[shared.name]
+
+
+class FirstPass:
+    """Finds the amax of each group, in a format whose groups span all rows."""
+
+    def __init__(self, sources: list[AmaxSource], format: Format, cutter: Cutter) -> None:
+        self.grid = Pages(amax_grid_bytes(format, sources[0].matrices[0].cols))
+        self.tallies = {source.job: Tally() for source in sources}
+        stripes = _amax_stripes(sources, FindAmax(format, self.grid), self.tallies, cutter)
+        self.work = SharedWork(batch.run for batch in batches(stripes, cutter.stripe_bytes))
+
+
+def _amax_stripes(
+    sources: list[AmaxSource], operation: FindAmax, tallies: dict[str, Tally], cutter: Cutter
+) -> Iterator[Stripe]:
+    for source in sources:
+        for index, values in enumerate(source.matrices):
+            for section in cutter.sections(tallies[source.job]).of(values, step=1):
+                work = MatrixWork(
+                    operation=operation,
+                    name=source.job,
+                    item=0,
+                    matrix=index,
+                    section=section,
+                    tally=tallies[source.job],
+                    progress_per_row=0,
+                    buffer_per_row=values.row_bytes,
+                    needs=_needs(section),
+                )
+                yield from cutter.cut(AmaxStripe, work, step=1)
+
+
+def _needs(section: Section) -> tuple[SharedWork, ...]:
+    return (section.band.loading,) if section.band else ()

@@ -1,0 +1,165 @@
+"""A lane is one worker thread's memory and queue of kernels, on the CPU or on a CUDA stream."""
+
+import struct
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+
+from msgspec import Struct
+
+from fp8conv import _native
+from fp8conv._native import view
+from fp8conv.checkpoint.header import TensorRange
+from fp8conv.kernels.report import REPORT_BYTES
+from fp8conv.runtime.checksums import Checksums
+from fp8conv.runtime.memory import Arena, GpuMemory, Pages, PinnedPages
+from fp8conv.storage.base import Bytes, File
+
+_MAX_GAP = 1 << 14  # Reading so many unwanted bytes costs less than another call.
+
+
+class _Span(Struct, gc=False):
+    file: File
+    start: int
+    end: int
+    address: int = 0
+
+
+class Lane:
+    """On the CPU, kernels use host memory as it is.
+
+    Addresses last until `reset`. No kernel or copy runs before `backend.wait()`.
+    """
+
+    def __init__(
+        self, host: Arena, device: Arena | None = None, backend: _native.Backend | None = None
+    ) -> None:
+        self.backend = _native.Queue(backend or _native.cpu_backend(1))
+        self._host, self._device = host, device or host
+        self._read_ahead: list[_Span] = []
+        self.host = host.take  # Gives memory to read into and `upload`.
+        self.scratch = self._device.take  # Gives memory for kernels.
+
+    def on_cpu(self) -> "Lane":
+        """A CPU lane in the same host memory, for use between this one's batches."""
+        return Lane(self._host)
+
+    def reset(self) -> None:
+        self.backend.clear()
+        self._read_ahead = []
+        self._host.reset()
+        self._device.reset()
+
+    def close(self) -> None:
+        pass
+
+    def read_ahead(self, ranges: list[TensorRange]) -> None:
+        """Read neighbouring ranges in one call, for `read` to find."""
+        spans: list[_Span] = []
+        ordered = sorted(ranges, key=lambda r: (id(r.tensor.file), r.tensor.offset + r.start))
+        for each in ordered:
+            file, start = each.tensor.file, each.tensor.offset + each.start
+            if spans and spans[-1].file is file and start - spans[-1].end <= _MAX_GAP:
+                spans[-1].end = max(spans[-1].end, start + each.size)
+            else:
+                spans.append(_Span(file, start, start + each.size))
+        for span in spans:
+            span.address = self._read(span.file, span.start, span.end - span.start)
+        self._read_ahead = spans
+
+    def read(self, wanted: TensorRange, checksums: Checksums, to: int = 0) -> int:
+        """The host address of a tensor's bytes, which is `to` if that is given."""
+        tensor, size = wanted.tensor, wanted.size
+        file, start = tensor.file, tensor.offset + wanted.start
+        for span in self._read_ahead:
+            is_inside = span.file is file and span.start <= start <= span.end - size
+            if is_inside and (start - span.start) % 4 == 0:  # Kernels need aligned floats.
+                address = span.address + start - span.start
+                break
+        else:
+            address = self._read(file, start, size, to)
+        bytes_after = tensor.size + tensor.bytes_after - wanted.start - size
+        checksums.add(tensor.name, view(address, size), bytes_after)
+        return address
+
+    def _read(self, file: File, start: int, size: int, to: int = 0) -> int:
+        address = to or self.host(size)
+        if size:
+            file.store.read_into(file, start, view(address, size))
+        return address
+
+    def upload(self, host: int, size: int) -> int:
+        """The address at which kernels will find these bytes of host memory."""
+        return host
+
+    def download(self, address: int, size: int) -> memoryview:
+        """Host memory that will hold these bytes once the kernels have run."""
+        return view(address, size)
+
+    def upload_bytes(self, data: Bytes) -> int:
+        host = self.host(len(data))
+        view(host, len(data))[:] = data
+        return self.upload(host, len(data))
+
+    def repeat(self, value: float, count: int) -> int:
+        return self.upload_bytes(struct.pack("<f", value) * count)
+
+    def new_report(self) -> int:
+        address = self.scratch(REPORT_BYTES)
+        self.backend.zero(address, REPORT_BYTES)
+        return address
+
+
+class CudaLane(Lane):
+    """Each has its own stream and pinned memory, so one lane's copies overlap another's kernels."""
+
+    def __init__(self, size: int, device: int) -> None:
+        self._stream = _native.cuda_create_stream(device)
+        backend = _native.cuda_backend(device, self._stream)
+        super().__init__(Arena(PinnedPages, size), Arena(GpuMemory, size), backend)
+
+    def upload(self, host: int, size: int) -> int:
+        address = self.scratch(size)
+        self.backend.copy(address, host, size)
+        return address
+
+    def download(self, address: int, size: int) -> memoryview:
+        host = self.host(size)
+        self.backend.copy(host, address, size)
+        return view(host, size)
+
+    def close(self) -> None:
+        self.backend.clear()
+        with suppress(_native.CudaError):
+            self.backend.wait()
+            _native.cuda_destroy_stream(self._stream)
+
+
+class Worker:
+    """One thread's lanes.
+
+    Copies, first passes and bands always take the CPU. They cost less there than the trip to a GPU
+    would, and they need not wait for one to start.
+    """
+
+    def __init__(
+        self, size: int, open_gpu: Callable[[int], Lane | None], stop: threading.Event
+    ) -> None:
+        self._size, self._open_gpu, self._stop = size, open_gpu, stop
+        self._cpu = Lane(Arena(Pages, size))
+        self._main: Lane | None = None
+
+    def fresh_lane(self, on_cpu: bool) -> Lane:
+        """A lane with nothing in it. Raises InterruptedError if the run is being stopped."""
+        if self._stop.is_set():
+            raise InterruptedError
+        if not on_cpu and self._main is None:
+            self._main = self._open_gpu(self._size) or self._cpu
+            self._cpu = self._main.on_cpu()
+        lane = self._cpu if on_cpu or self._main is None else self._main
+        lane.reset()
+        return lane
+
+    def close(self) -> None:
+        if self._main:
+            self._main.close()

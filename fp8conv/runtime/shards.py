@@ -1,0 +1,114 @@
+"""One shard under way: its batches, its output file and its result."""
+
+import threading
+from collections.abc import Iterator
+
+from zlib_ng.zlib_ng import crc32
+
+from fp8conv.plan.jobs import FileLayout, Shard
+from fp8conv.plan.operations import Encode, RoundTrip
+from fp8conv.runtime.batches import Batch, Stripe, Write, batches
+from fp8conv.runtime.checksums import shifted
+from fp8conv.runtime.executor import ShardResult
+from fp8conv.runtime.jobs import Cutter
+from fp8conv.runtime.lanes import Worker
+from fp8conv.runtime.tally import JobResult, Tally
+from fp8conv.storage.base import Bytes, Sink, WritableStore
+
+MAX_BACKLOG = 32 << 20  # Of bytes that wait in memory for an earlier part of an upload.
+
+
+class ShardRun:
+    def __init__(
+        self, shard: Shard, store: WritableStore | None, cutter: Cutter, open_files: int
+    ) -> None:
+        self.shard, self.source_bytes = shard, shard.source_bytes
+        self._store, self._cutter, self._open_files = store, cutter, open_files
+        self._tallies: list[Tally] = []
+        self._batches = batches(self._stripes(), cutter.stripe_bytes)
+        self._layout: FileLayout | None = None
+        self._sink: Sink | None = None
+        self._opening = threading.Lock()
+
+    @property
+    def is_backlogged(self) -> bool:
+        return self._sink is not None and self._sink.backlog > MAX_BACKLOG
+
+    def next_batch(self) -> Batch | None:
+        return next(self._batches, None)
+
+    def run(self, batch: Batch, worker: Worker) -> None:
+        layout = self._open()
+        writes = batch.run(worker)
+        if self._sink:
+            for offset, parts in _adjoining(writes, layout).items():
+                self._sink.write(offset, parts)
+
+    def finish(self) -> ShardResult:
+        """Call this once all the batches have been run."""
+        shard, layout = self.shard, self._open()
+        for file in {tensor.file for job in shard.jobs for tensor in job.inputs}:
+            file.require_unchanged()
+        results = [tally.result(job) for tally, job in zip(self._tallies, shard.jobs, strict=True)]
+        self._tallies, self._layout = [], None
+        if self._sink and self._store and shard.path:
+            self._sink.finish()
+            self._sink = None
+            self._store.sync_file(shard.path)
+        return ShardResult(
+            size=layout.size,
+            crc32=_file_checksum(shard, layout, results) if shard.name else 0,
+            jobs=results,
+            amax_sources=self._amax_sources(),
+        )
+
+    def abandon(self) -> None:
+        if self._sink:
+            self._sink.abandon()
+
+    def _stripes(self) -> Iterator[Stripe]:
+        for job in self.shard.jobs:
+            self._tallies.append(Tally())
+            yield from self._cutter.stripes(job, self._tallies[-1])
+
+    def _open(self) -> FileLayout:
+        with self._opening:
+            if self._layout is None:
+                shard = self.shard
+                layout = shard.layout() if shard.name else FileLayout(b"", {}, 0)
+                if self._store and shard.path:
+                    self._sink = self._store.create(shard.path, layout.size, self._open_files)
+                    self._sink.write(0, [layout.header])
+                self._layout = layout
+            return self._layout
+
+    def _amax_sources(self) -> dict[str, dict[str, int]]:
+        passes = self._cutter.shared_passes
+        if not passes:
+            return {}
+        operations = (op for job in self.shard.jobs for item in job.items for op in item.operations)
+        shared = (op.shared_amax for op in operations if isinstance(op, Encode | RoundTrip))
+        tallies = (passes[name].tallies for name in {amax.name for amax in shared if amax})
+        return {job: tally.read.totals() for each in tallies for job, tally in each.items()}
+
+
+def _adjoining(writes: list[Write], layout: FileLayout) -> dict[int, list[Bytes]]:
+    """The writes, joined into runs, by the offset in the file at which each run starts."""
+    placed = {layout.offsets[w.output] + w.offset: w.data for w in writes if len(w.data)}
+    runs: dict[int, list[Bytes]] = {}
+    start = end = -1
+    for offset in sorted(placed):
+        if offset != end:
+            start = offset
+        runs.setdefault(start, []).append(placed[offset])
+        end = offset + len(placed[offset])
+    return runs
+
+
+def _file_checksum(shard: Shard, layout: FileLayout, results: list[JobResult]) -> int:
+    crc = shifted(crc32(layout.header), layout.size - len(layout.header))
+    for job, result in zip(shard.jobs, results, strict=True):
+        for output in job.outputs:
+            end = layout.offsets[output.name] + output.size
+            crc ^= shifted(result.written[output.name], layout.size - end)
+    return crc

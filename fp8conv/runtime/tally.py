@@ -1,0 +1,41 @@
+"""What a job's stripes have read, written and measured."""
+
+from msgspec import Struct
+
+from fp8conv.kernels.report import Report
+from fp8conv.plan.jobs import Job
+from fp8conv.plan.operations import Copy
+from fp8conv.runtime.checksums import Checksums
+
+
+class JobResult(Struct, gc=False):
+    """The checksums are by tensor name."""
+
+    read: dict[str, int]
+    compared: dict[str, int]  # Of the tensors that were measured against those in `read`.
+    written: dict[str, int]
+    reports: list[Report]  # One for each item.
+
+
+class StripeReport(Struct, order=True, gc=False):
+    item: int
+    matrix: int
+    start: int
+    report: Report
+
+
+class Tally:
+    __slots__ = ("compared", "read", "reports", "written")
+
+    def __init__(self) -> None:
+        self.read, self.compared, self.written = Checksums(), Checksums(), Checksums()
+        self.reports: list[StripeReport] = []
+
+    def result(self, job: Job) -> JobResult:
+        reports = [Report() for _ in job.items]
+        for each in sorted(self.reports):  # Sums of floats repeat only if their order does.
+            reports[each.item].add(each.report)
+        read = self.read.totals()
+        is_copy = isinstance(job.items[0].operations[0], Copy)
+        written = read if is_copy else self.written.totals()
+        return JobResult(read, self.compared.totals(), written, reports)

@@ -1,0 +1,58 @@
+"""The stripes of operations that take a tensor as bytes, whatever its shape."""
+
+from fp8conv._native import view
+from fp8conv.architectures.names import may_hold_infinity
+from fp8conv.checkpoint.header import TensorRange
+from fp8conv.kernels.floats import has_non_finite
+from fp8conv.kernels.report import NON_FINITE, Report
+from fp8conv.plan.operations import Checksum, Constant, Copy, TensorOperation
+from fp8conv.runtime.batches import Stripe, Write
+from fp8conv.runtime.lanes import Lane
+from fp8conv.runtime.rows import data_error
+from fp8conv.runtime.tally import StripeReport, Tally
+
+
+class TensorStripe(Stripe):
+    uses_kernels, prefers_cpu = False, True
+
+    def __init__(self, operation: TensorOperation, item: int, part: TensorRange, tally: Tally):
+        self._operation, self._item, self._tally = operation, item, tally
+        self.ranges = [part]
+        self.progress_bytes = self.buffer_bytes = part.size
+
+    def start(self, lane: Lane) -> None:
+        self._address = lane.read(self.ranges[0], self._tally.read)
+
+    def finish(self) -> list[Write]:
+        operation, part = self._operation, self.ranges[0]
+        if isinstance(operation, Checksum):
+            return []
+        name, dtype = part.tensor.name, part.tensor.dtype
+        is_bad = has_non_finite(self._address, part.size, dtype, may_hold_infinity(name))
+        if isinstance(operation, Copy):
+            if is_bad:
+                raise data_error(Report(flags=NON_FINITE), name, dtype)
+            return [Write(operation.output.name, part.start, view(self._address, part.size))]
+        if is_bad:
+            report = StripeReport(self._item, 0, part.start, Report(flags=NON_FINITE))
+            self._tally.reports.append(report)
+        return []
+
+
+class ConstantStripe(Stripe):
+    uses_kernels, prefers_cpu = False, True
+    progress_bytes = buffer_bytes = 0
+
+    def __init__(self, operation: Constant, tally: Tally) -> None:
+        self._operation, self._tally = operation, tally
+        self.ranges = []
+
+    def start(self, lane: Lane) -> None:
+        pass
+
+    def finish(self) -> list[Write]:
+        data, name = self._operation.data, self._operation.output.name
+        if not isinstance(data, bytes):
+            data = data.read()
+        self._tally.written.add(name, data, bytes_after=0)
+        return [Write(name, 0, data)]
