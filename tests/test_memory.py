@@ -42,7 +42,7 @@ def test_given_scales_are_not_held_in_memory(tmp_path):
 
 def test_overwrite_and_verify_take_no_more_for_each_tensor_than_the_readme_says(tmp_path):
     peaks, counts = [], []
-    for layers in (2, 40):
+    for layers in (60, 120):
         config = synthetic.moe(layers=layers, hidden=32, width=8, vocab=64)
         source, out = tmp_path / f"in{layers}", tmp_path / f"out{layers}"
         synthetic.write(source, config, synthetic.decoder(config), shards=4)

@@ -304,6 +304,6 @@ RECIPE = {
 def test_fuzzed_recipes_end_in_a_recipe_or_an_input_error(converted, data):
     (converted / "r.yaml").write_bytes(mutate(json.dumps(RECIPE).encode(), data.draw))
     try:
-        assert load_recipe(converted / "r.yaml", TARGETS).scheme.format.byte_ranges(range(3), 3) > 0
+        assert load_recipe(converted / "r.yaml", TARGETS).scheme.format.grid(3, 3).rows > 0
     except InputError as error:
         assert "r.yaml" in str(error)

@@ -10,7 +10,7 @@ GATE_UP, DOWN = "experts.gate_up_proj", "experts.down_proj"
 # The weights of a single expert that each stack holds, in order.
 PROJECTIONS = {GATE_UP: ("gate_proj", "up_proj"), DOWN: ("down_proj",)}
 _SINGLE = re.compile(r"(.*\.)experts\.(\d+)\.((?:gate|up|down)_proj)\.weight")
-_NUMBERED = re.compile(r"(.*\.experts)\.(\d+\.|expert_)")
+_EXPERT_NUMBER = re.compile(r"\d+\.|expert_")
 
 
 class SingleExpert(NamedTuple):
@@ -32,8 +32,8 @@ def is_expert(name: str) -> bool:
 
 def experts_module(name: str) -> str | None:
     """For a single expert's module, the one module that engines build for all of its layer's."""
-    match = _NUMBERED.match(name) if is_expert(name) else None
-    return match[1] if match else None
+    layer, found, rest = name.rpartition(".experts.")
+    return f"{layer}.experts" if found and _EXPERT_NUMBER.match(rest) else None
 
 
 def parse_single(name: str) -> SingleExpert | None:

@@ -86,6 +86,7 @@ class Family:
         ]
         self._first_fused = {leaf: leaves[0] for leaves in table.fused for leaf in leaves}
         self._only_groups = [entry for entry in table.only_groups if entry.families & types]
+        self.limits_groups = bool(self._only_groups)
         self._split = {name for model_type in types for name in table.split.get(model_type, ())}
         self._roles: dict[str, Role] = {}
 

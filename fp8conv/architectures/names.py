@@ -5,7 +5,7 @@ from collections.abc import Container
 
 LM_HEAD = "lm_head"
 _LANGUAGE_HEADS = (LM_HEAD, "embed_out")
-_NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
+_NUMBER = re.compile(r"\.\d+(?![^.])")
 
 # Loaders give these names to fused layers and to containers, whatever the checkpoint calls them.
 GENERIC_SEGMENTS = frozenset(
@@ -16,7 +16,7 @@ GENERIC_SEGMENTS = frozenset(
 
 def fold(name: str) -> str:
     """The name with # for each numbered segment. All repeats of a layer then have one name."""
-    return _NUMBER.sub("#", name)
+    return _NUMBER.sub(".#", f".{name}")[1:]
 
 
 def leaf_of(module: str) -> str:

@@ -42,6 +42,9 @@ class Renames:
         rule_sets += [_rules(nested, nested=True) for nested in nested_types]
         self._rule_sets = [rules for rules in rule_sets if rules]
 
+    def __bool__(self) -> bool:
+        return bool(self._rule_sets)
+
     def of(self, module: str) -> list[str]:
         """The other names that a module may have in transformers. Experts have none: they merge."""
         if not self._rule_sets or is_expert(module):

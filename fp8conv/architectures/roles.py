@@ -11,6 +11,7 @@ class _Traits(Struct, frozen=True):
     loadable: bool = False
     unknown: bool = False
     moved: bool = True
+    has_values_to_round: bool = True
 
 
 class Role(Enum):
@@ -21,6 +22,7 @@ class Role(Enum):
     loadable: Engines can load it quantized, so a rule may ask for that.
     unknown: It may be a linear layer that the table lacks.
     moved: Loaders may give it another prefix, so a config must list it by a pattern too.
+    has_values_to_round: It is a matrix of floats, or a stack of them, and is not empty.
     """
 
     LINEAR = _Traits("", loadable=True)
@@ -54,10 +56,12 @@ class Role(Enum):
         "stacked experts in a layout that no loader is known to take quantized", moved=False
     )
 
-    NOT_A_MATRIX = _Traits("not a matrix (a norm, a bias or the like)", listed=False)
-    NOT_FLOAT = _Traits("not bf16, f16 or f32", listed=False)
-    NOT_FLOAT_LAYER = _Traits("not bf16, f16 or f32", moved=False)
-    EMPTY = _Traits("empty", moved=False)
+    NOT_A_MATRIX = _Traits(
+        "not a matrix (a norm, a bias or the like)", listed=False, has_values_to_round=False
+    )
+    NOT_FLOAT = _Traits("not bf16, f16 or f32", listed=False, has_values_to_round=False)
+    NOT_FLOAT_LAYER = _Traits("not bf16, f16 or f32", moved=False, has_values_to_round=False)
+    EMPTY = _Traits("empty", moved=False, has_values_to_round=False)
     CONVOLUTION = _Traits("more than two dimensions (a convolution or the like)", listed=False)
     PARAMETER = _Traits("a parameter that is not a layer's weight", listed=False, unknown=True)
 
@@ -67,11 +71,8 @@ class Role(Enum):
         self.loadable = traits.loadable
         self.unknown = traits.unknown
         self.moved = traits.moved
+        self.has_values_to_round = traits.has_values_to_round
 
     @property
     def is_head(self) -> bool:
         return self in (Role.HEAD, Role.TIED_HEAD)
-
-    @property
-    def has_values_to_round(self) -> bool:
-        return self not in (Role.NOT_A_MATRIX, Role.NOT_FLOAT, Role.NOT_FLOAT_LAYER, Role.EMPTY)

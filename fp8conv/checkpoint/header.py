@@ -7,6 +7,7 @@ from typing import Annotated
 
 import msgspec
 from msgspec import Meta, Struct
+from msgspec.structs import force_setattr
 
 from fp8conv.errors import InputError
 from fp8conv.storage.base import File
@@ -75,10 +76,10 @@ class Output(Struct, frozen=True, gc=False):
     name: str
     dtype: str
     shape: Shape
+    size: int = 0  # In bytes. It is filled in.
 
-    @property
-    def size(self) -> int:
-        return byte_size(self.dtype, self.shape)
+    def __post_init__(self) -> None:
+        force_setattr(self, "size", byte_size(self.dtype, self.shape))
 
 
 def byte_size(dtype: str, shape: Shape) -> int:

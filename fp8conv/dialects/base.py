@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any, NoReturn
 
 from msgspec import Struct
@@ -12,7 +13,7 @@ from fp8conv.checkpoint.header import Output, Shape
 from fp8conv.checkpoint.source import Checkpoint
 from fp8conv.checkpoint.weights import sibling
 from fp8conv.errors import InputError
-from fp8conv.formats.format import Format, Part, Size
+from fp8conv.formats.format import Format, Part, PartType, Size
 from fp8conv.formats.types import LINEAR, ScaleLayout
 from fp8conv.recipes.recipe import Activations
 from fp8conv.recipes.scheme import Scheme
@@ -111,16 +112,11 @@ class Target(Dialect):
 
     def outputs(self, name: str, shape: Shape, format: Format) -> dict[Part, Output]:
         """The tensors that store a weight of this shape."""
-        types, stack = format.part_types(*format.stored_size(shape)), shape[:-2]
+        types = _part_types(shape, format, self.scalar_shape)
         codes, scales = types["codes"], types["scales"]
-        is_scalar = format.group.is_whole_tensor
         return {
-            "codes": Output(self.codes_name(name, format), codes.dtype, stack + codes.shape),
-            "scales": Output(
-                sibling(name, self.scale_leaf),
-                scales.dtype,
-                stack + (self.scalar_shape if is_scalar else scales.shape),
-            ),
+            "codes": Output(self.codes_name(name, format), codes.dtype, codes.shape),
+            "scales": Output(sibling(name, self.scale_leaf), scales.dtype, scales.shape),
         }
 
     def codes_name(self, name: str, format: Format) -> str:
@@ -142,6 +138,15 @@ class Target(Dialect):
     def notes(self, layers: Layers) -> list[str]:
         """What a user of the output should know."""
         return []
+
+
+@lru_cache(maxsize=4096)
+def _part_types(shape: Shape, format: Format, scalar_shape: Shape) -> dict[Part, PartType]:
+    """The format's parts for a whole weight, which may be a stack of matrices."""
+    types = dict(format.part_types(*format.stored_size(shape)))
+    if format.group.is_whole_tensor:
+        types["scales"] = PartType(types["scales"].dtype, scalar_shape)
+    return {part: PartType(each.dtype, shape[:-2] + each.shape) for part, each in types.items()}
 
 
 def is_plain(scheme: Scheme, layout: ScaleLayout = LINEAR) -> bool:

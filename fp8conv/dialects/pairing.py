@@ -2,6 +2,7 @@
 
 import math
 import struct
+from collections.abc import Iterable
 from functools import cache
 
 from msgspec.structs import replace
@@ -19,7 +20,8 @@ from fp8conv.formats.types import BF16, E8M0, ELEMENTS, F16, F32, INT8, POW2
 _ELEMENTS = {element.dtype: element for element in ELEMENTS.values()}
 _SCALE_TYPES = {"F32": F32, "BF16": BF16, "F16": F16, "F8_E8M0": E8M0, "U8": E8M0}
 _INPUT_SCALES = ("input_scale", "activation_scale", "scale_input")
-_EXTRAS = (*_INPUT_SCALES, "weight_shape", "comfy_quant", "input_zero_point", "output_scale")
+_ZERO_POINTS = ("weight_zero_point", "input_zero_point")
+_EXTRAS = (*_INPUT_SCALES, *_ZERO_POINTS, "weight_shape", "comfy_quant", "output_scale")
 _SHAPE_LAYOUTS = {8: "<2i", 16: "<2q"}  # Of a `weight_shape` tensor, by its size.
 
 
@@ -68,10 +70,10 @@ class Pairing:
     def _siblings(self, name: str, leaves: tuple[str, ...]) -> list[Tensor]:
         if name.endswith(".weight"):  # This is `sibling`, done once for all the leaves.
             stem = name.removesuffix("weight")
-            names = [stem + leaf for leaf in leaves]
+            names: Iterable[str] = map(stem.__add__, leaves)
         else:
-            names = list(dict.fromkeys(sibling(name, leaf) for leaf in leaves))
-        return [self._tensors[name] for name in names if name in self._tensors]
+            names = dict.fromkeys(sibling(name, leaf) for leaf in leaves)
+        return list(filter(None, map(self._tensors.get, names)))
 
     def _holds_codes(self, tensor: Tensor) -> bool:
         """An 8-bit tensor that is no weight and has no scale, such as a mask, is just data."""
@@ -116,13 +118,13 @@ class Pairing:
         self._check_shapes(shape, codes, scales, format, layer)
 
         extras = self._siblings(name, _EXTRAS)
-        for zero_points in self._siblings(name, ("weight_zero_point",)):
-            if any(zero_points.read()):  # Old releases wrote zeros for symmetric weights too.
+        for extra in extras:
+            # Old releases wrote zero points for symmetric weights too, all of them 0.
+            if extra.name == sibling(name, "weight_zero_point") and any(extra.read()):
                 unreadable("asymmetric")
-            extras.append(zero_points)
-        scale_leaves = self._declaration.scale_leaves
-        if scales not in self._siblings(name, scale_leaves):
-            wanted = sibling(name, scale_leaves[0])
+        leaves = self._declaration.scale_leaves
+        wanted = sibling(name, leaves[0])
+        if scales.name != wanted and scales not in self._siblings(name, leaves):
             self._complain(scales.name, f"must be named {wanted} in this dialect", fatal=False)
         if layer.static and not self._siblings(name, _INPUT_SCALES):
             self._complain(name, "has static activations but no input scale", fatal=False)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from fp8conv.architectures.names import GENERIC_SEGMENTS, tails_of
 
-_EXPERT_NUMBER = re.compile(r"(?<=experts\.)\d+")
+_EXPERT_NUMBER = re.compile(r"experts\.\d+")
 _ANY_PREFIX = r"(.*\.)?"
 
 
@@ -28,7 +28,8 @@ def ignore_patterns(modules: list[str], tails: list[str], quantized: list[str]) 
     """
     if not modules and not tails:
         return []
-    examples = [module.replace("#", "0") for module in _fold_experts(quantized)]
+    folded = _fold_experts(quantized)
+    examples = [module.replace("#", "0") for module in folded]
     used = {segment for module in examples for segment in module.split(".")}
     regexes, scattered = [], []
     for module in modules:
@@ -41,13 +42,13 @@ def ignore_patterns(modules: list[str], tails: list[str], quantized: list[str]) 
     for regex in map(_regex, tails):
         if not any(map(re.compile(regex).match, examples)):
             regexes.append(regex)
-    patterns = [f"re:{regex}" for regex in regexes] + target_patterns(scattered, quantized)
+    patterns = [f"re:{regex}" for regex in regexes] + target_patterns(scattered, folded)
     return list(dict.fromkeys(patterns))
 
 
 def _fold_experts(modules: Iterable[str]) -> dict[str, None]:
     """The names with # for an expert's number, each once and in order."""
-    return dict.fromkeys(_EXPERT_NUMBER.sub("#", module) for module in modules)
+    return dict.fromkeys(_EXPERT_NUMBER.sub("experts.#", module) for module in modules)
 
 
 def _is_distinctive(tail: str) -> bool:

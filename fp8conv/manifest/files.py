@@ -27,12 +27,16 @@ class _Versioned(Struct):
     format_version: int
 
 
-def encode_manifest(manifest: Manifest) -> bytes:
+def encode_manifest(manifest: Manifest) -> memoryview:
     """JSON with a line for each tensor, which keeps a large one quick to write and easy to grep."""
     encode = msgspec.json.encode
     without_tensors = msgspec.json.format(encode(replace(manifest, tensors={})), indent=1)
-    lines = [b"\n  %b: %b" % (encode(name), encode(e)) for name, e in manifest.tensors.items()]
-    return b"%b{%b\n }\n}\n" % (without_tensors.removesuffix(b"{}\n}"), b",".join(lines))
+    text, separator = bytearray(without_tensors.removesuffix(b"}\n}")), b""
+    for name, entry in manifest.tensors.items():
+        text += b"%b\n  %b: %b" % (separator, encode(name), encode(entry))
+        separator = b","
+    text += b"\n }\n}\n"
+    return memoryview(text)
 
 
 def manifest_or_problem(checkpoint: Checkpoint) -> Manifest | None:

@@ -18,7 +18,7 @@ from fp8conv.output.work_folder import Finished, WorkFolder
 from fp8conv.plan.jobs import Shard
 from fp8conv.plan.plan import Plan
 from fp8conv.runtime.executor import Executor, Progress, ShardResult
-from fp8conv.storage.base import File
+from fp8conv.storage.base import Bytes, File
 
 _HEADER_BYTES_PER_JOB = 1000  # A generous guess, for checking the free space.
 
@@ -204,7 +204,8 @@ class Writing:
         manifest = self.plan.manifest(self.fingerprint, records, tensors)
         if self.gate:
             self.gate(manifest)
-        documents = self.documents | {self.destination.manifest_name: encode_manifest(manifest)}
+        documents: dict[str, Bytes] = dict(self.documents)
+        documents[self.destination.manifest_name] = encode_manifest(manifest)
         for name, data in documents.items():
             self.store.write(self.work.path(name), data)
             self.store.sync_file(self.work.path(name))

@@ -85,7 +85,7 @@ class JobBuilder:
 
     def _shared_amax(self, decision: Decision, scheme: Scheme) -> SharedAmax | None:
         """Engines use one scale for a fused layer, so its weights must be quantized with one."""
-        has_one_scale = scheme.format.group.is_whole_tensor and scheme.scale_from is None
+        has_one_scale = scheme.group == "tensor" and scheme.scale_from is None
         if not (has_one_scale and decision.fusion and self._target.for_engines):
             return None
         return self._shared.setdefault(decision.fusion, SharedAmax(decision.fusion, []))
@@ -127,8 +127,10 @@ class JobBuilder:
 
     def _matrices(self, derived: Derived, scheme: Scheme) -> tuple[Values, ...]:
         """The values that the scheme's kernels take."""
-        matrices = as_format_stores(derived.matrices, scheme.format)
-        _require_groups_fit_in_memory(derived.name, matrices[0], scheme.format)
+        format = scheme.format
+        matrices = as_format_stores(derived.matrices, format)
+        if matrices[0].rows * matrices[0].cols > MAX_VALUES_IN_ROW_OF_GROUPS:
+            _require_groups_fit_in_memory(derived.name, matrices[0], format)
         if scheme.smoothing is None:
             return matrices
         module, cols = module_of(derived.name), matrices[0].cols

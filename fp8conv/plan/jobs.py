@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from msgspec import Struct
+from msgspec.structs import force_setattr
 
 from fp8conv.checkpoint.header import BITS, Output, Shape, Tensor, write_header
 from fp8conv.checkpoint.weights import Weight, plain_weight
@@ -19,10 +20,10 @@ class Item(Struct, frozen=True, gc=False):
     operations: tuple[Operation, ...]
     scheme: Scheme | None = None
     kept: str | None = None
+    outputs: tuple[Output, ...] = ()  # Those of the operations. It is filled in.
 
-    @property
-    def outputs(self) -> list[Output]:
-        return [output for operation in self.operations for output in outputs_of(operation)]
+    def __post_init__(self) -> None:
+        force_setattr(self, "outputs", sum(map(outputs_of, self.operations), ()))
 
 
 class Job(Struct, frozen=True, gc=False):
@@ -30,6 +31,10 @@ class Job(Struct, frozen=True, gc=False):
 
     sources: tuple[Weight, ...]
     items: tuple[Item, ...]
+    source_bytes: int = 0  # Of the values or codes, without scales. It is filled in.
+
+    def __post_init__(self) -> None:
+        force_setattr(self, "source_bytes", sum([weight.tensor.size for weight in self.sources]))
 
     @property
     def name(self) -> str:
@@ -38,14 +43,6 @@ class Job(Struct, frozen=True, gc=False):
     @property
     def inputs(self) -> list[Tensor]:
         return [tensor for weight in self.sources for tensor in weight.inputs]
-
-    @property
-    def outputs(self) -> list[Output]:
-        return [output for item in self.items for output in item.outputs]
-
-    @property
-    def source_bytes(self) -> int:
-        return sum([weight.tensor.size for weight in self.sources])
 
     def reading_only(self) -> "Job":
         """The job that only takes the checksums of what this one reads."""
@@ -71,21 +68,24 @@ class Shard(Struct, frozen=True, kw_only=True):
     def source_bytes(self) -> int:
         return sum([job.source_bytes for job in self.jobs])
 
+    @property
+    def outputs(self) -> list[Output]:
+        return [output for job in self.jobs for item in job.items for output in item.outputs]
+
     def layout(self) -> FileLayout:
         """Tensors lie in the order of their jobs, so that a file can be uploaded as it is made.
 
         Those whose size would put the next one out of alignment go last, the widest type first.
         """
-        outputs = [output for job in self.jobs for output in job.outputs]
-        sizes = {output.name: output.size for output in outputs}
-        odd = [output for output in outputs if sizes[output.name] % 8]
-        outputs = [output for output in outputs if sizes[output.name] % 8 == 0]
+        outputs = self.outputs
+        odd = [output for output in outputs if output.size % 8]
+        outputs = [output for output in outputs if output.size % 8 == 0]
         outputs += sorted(odd, key=lambda output: -BITS[output.dtype])
         header = b"" if self.metadata is None else write_header(outputs, self.metadata)
         offsets, position = {}, len(header)
         for output in outputs:
             offsets[output.name] = position
-            position += sizes[output.name]
+            position += output.size
         return FileLayout(header, offsets, position)
 
 

@@ -57,14 +57,15 @@ def _output_sizes(jobs: list[Job]) -> list[int]:
     sizes, names = [], set()
     for job in jobs:
         size = 0
-        for output in job.outputs:
-            if output.name in names:
-                raise InputError(
-                    f"the output would have two tensors named {output.name}; rename the "
-                    "source's, or keep that layer with a rule"
-                )
-            names.add(output.name)
-            size += output.size
+        for item in job.items:
+            for output in item.outputs:
+                if output.name in names:
+                    raise InputError(
+                        f"the output would have two tensors named {output.name}; rename the "
+                        "source's, or keep that layer with a rule"
+                    )
+                names.add(output.name)
+                size += output.size
         sizes.append(size)
     return sizes
 

@@ -112,10 +112,10 @@ MatrixOperation = Cast | Encode | RoundTrip | ScanCodes | CompareCodes | Compare
 Operation = Constant | TensorOperation | MatrixOperation
 
 
-def outputs_of(operation: Operation) -> list[Output]:
+def outputs_of(operation: Operation) -> tuple[Output, ...]:
     if isinstance(operation, Encode):
-        return list(operation.outputs.values())
-    return [operation.output] if isinstance(operation, _WITH_ONE_OUTPUT) else []
+        return tuple(operation.outputs.values())
+    return (operation.output,) if isinstance(operation, _WITH_ONE_OUTPUT) else ()
 
 
 _WITH_ONE_OUTPUT = (Copy, Constant, Cast, RoundTrip)

@@ -99,7 +99,7 @@ class Plan:
         return documents
 
     def _index(self) -> bytes:
-        files = {o.name: s.name for s in self.shards for job in s.jobs for o in job.outputs}
+        files = {output.name: shard.name for shard in self.shards for output in shard.outputs}
         total = sum(shard.data_bytes for shard in self.shards)
         index = {"metadata": {"total_size": total}, "weight_map": dict(sorted(files.items()))}
         return msgspec.json.format(msgspec.json.encode(index), indent=2) + b"\n"
@@ -190,7 +190,7 @@ def _file_facts(shard: Shard) -> FileFacts:
         metadata=shard.metadata,
         source_formats=sorted(map(str, formats)),
         inputs=[TensorFacts(t.name, t.dtype, t.shape) for job in jobs for t in job.inputs],
-        outputs=[TensorFacts(o.name, o.dtype, o.shape) for job in jobs for o in job.outputs],
+        outputs=[TensorFacts(o.name, o.dtype, o.shape) for o in shard.outputs],
     )
 
 

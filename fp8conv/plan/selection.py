@@ -89,7 +89,7 @@ class _Selection:
     def keep_unfit_layers(self) -> None:
         """Keep the layers that loaders cannot take in their scheme, unless that is most of them."""
         decisions, target = self._decisions, self._target
-        if target.for_engines:
+        if target.for_engines and self._family.limits_groups:
             for index, decision in enumerate(decisions):
                 if decision.scheme:
                     group = decision.scheme.format.weight_group
@@ -120,7 +120,7 @@ class _Selection:
 
     def adapt_to_renaming(self) -> None:
         decisions, renames = self._decisions, self._family.renames
-        if not any(decision.scheme and renames.of(decision.module) for decision in decisions):
+        if not renames or not any(d.scheme and renames.of(d.module) for d in decisions):
             return
         dtype = model_dtype(decisions)
         schemes = {decision.scheme for decision in decisions if decision.scheme}

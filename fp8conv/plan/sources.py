@@ -17,9 +17,8 @@ class Derived(Struct, frozen=True, gc=False):
 
     @property
     def matrices(self) -> tuple[Values, ...]:
-        if isinstance(self.origin, Weight):
-            return tuple(map(values_of, self.origin.matrices()))
-        return (self.origin,)
+        origin = self.origin
+        return tuple(map(values_of, origin.matrices())) if isinstance(origin, Weight) else (origin,)
 
 
 class Source(Struct, frozen=True, gc=False):

@@ -7,7 +7,7 @@ from fp8conv.storage.base import Bytes
 
 def shifted(crc: int, bytes_after: int) -> int:
     """What a piece adds, by XOR, to the CRC of a string in which so many bytes follow it."""
-    return int(crc32_combine(crc, 0, bytes_after)) if bytes_after else crc
+    return crc32_combine(crc, 0, bytes_after) if bytes_after else crc
 
 
 class Checksums:
@@ -24,8 +24,10 @@ class Checksums:
         self._pieces[name, bytes_after + len(data)] = bytes_after, shifted(crc32(data), bytes_after)
 
     def totals(self) -> dict[str, int]:
-        totals: dict[str, int] = {}
-        reached: dict[str, int] = {}
+        totals = {name: crc for (name, _), (_, crc) in self._pieces.items()}
+        if len(totals) == len(self._pieces):  # Each tensor came in one piece.
+            return totals
+        totals, reached = {}, dict[str, int]()
         for (name, start), (end, crc) in sorted(self._pieces.items(), reverse=True):
             if reached.get(name, start) == start:
                 totals[name], reached[name] = totals.get(name, 0) ^ crc, end

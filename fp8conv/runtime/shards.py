@@ -47,7 +47,7 @@ class ShardRun:
     def finish(self) -> ShardResult:
         """Call this once all the batches have been run."""
         shard, layout = self.shard, self._open()
-        for file in {tensor.file for job in shard.jobs for tensor in job.inputs}:
+        for file in {tensor.file for job in shard.jobs for w in job.sources for tensor in w.inputs}:
             file.require_unchanged()
         results = [tally.result(job) for tally, job in zip(self._tallies, shard.jobs, strict=True)]
         self._tallies, self._layout = [], None
@@ -107,8 +107,8 @@ def _adjoining(writes: list[Write], layout: FileLayout) -> dict[int, list[Bytes]
 
 def _file_checksum(shard: Shard, layout: FileLayout, results: list[JobResult]) -> int:
     crc = shifted(crc32(layout.header), layout.size - len(layout.header))
-    for job, result in zip(shard.jobs, results, strict=True):
-        for output in job.outputs:
-            end = layout.offsets[output.name] + output.size
-            crc ^= shifted(result.written[output.name], layout.size - end)
+    written = {name: each for result in results for name, each in result.written.items()}
+    for output in shard.outputs:
+        end = layout.offsets[output.name] + output.size
+        crc ^= shifted(written[output.name], layout.size - end)
     return crc

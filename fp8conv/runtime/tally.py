@@ -32,10 +32,14 @@ class Tally:
         self.reports: list[StripeReport] = []
 
     def result(self, job: Job) -> JobResult:
-        reports = [Report() for _ in job.items]
+        reports: dict[int, Report] = {}
         for each in sorted(self.reports):  # Sums of floats repeat only if their order does.
-            reports[each.item].add(each.report)
+            if each.item in reports:
+                reports[each.item].add(each.report)
+            else:
+                reports[each.item] = each.report
         read = self.read.totals()
         is_copy = isinstance(job.items[0].operations[0], Copy)
         written = read if is_copy else self.written.totals()
-        return JobResult(read, self.compared.totals(), written, reports)
+        in_order = [reports.get(item) or Report() for item in range(len(job.items))]
+        return JobResult(read, self.compared.totals(), written, in_order)

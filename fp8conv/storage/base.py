@@ -130,14 +130,14 @@ class WritableStore(Store):
         """The `writer` that an object was tagged with, if any."""
         return None
 
-    def write(self, name: str, data: bytes) -> None:
+    def write(self, name: str, data: Bytes) -> None:
         self._fill(name, len(data), [(0, data)])
 
     def copy_from(self, file: File, name: str) -> None:
         starts, size = range(0, file.size, _COPY_BYTES), file.size
         self._fill(name, size, ((at, file.read(at, min(_COPY_BYTES, size - at))) for at in starts))
 
-    def _fill(self, name: str, size: int, parts: Iterable[tuple[int, bytes | bytearray]]) -> None:
+    def _fill(self, name: str, size: int, parts: Iterable[tuple[int, Bytes | bytearray]]) -> None:
         sink = self.create(name, size)
         try:
             for offset, data in parts:
