@@ -1,5 +1,5 @@
-// A backend that only notes its calls, and makes them all in `wait`. The pipeline's threads then
-// give up Python's lock once for a whole batch: handing it over costs more than a small kernel.
+// A backend that only notes its calls, and makes them all in `wait`. A worker thread then
+// gives up Python's lock once for a whole batch: handing it over costs more than a small kernel.
 #pragma once
 
 #include <functional>

@@ -188,7 +188,7 @@ def test_a_changed_source_is_never_mixed_in(tmp_path, bucket, source):
 
 
 def test_objects_too_large_to_copy_are_moved_in_parts(tmp_path, bucket, source, monkeypatch):
-    monkeypatch.setattr("fp8conv.storage.cloud.LARGEST_COPY", 1000)
+    monkeypatch.setattr("fp8conv.storage.cloud.MAX_COPY_BYTES", 1000)
     fp8conv.quantize(source, bucket.url("out"), min_sqnr=1)
     assert fp8conv.verify(bucket.url("out"), source).problems == []
 

@@ -1,4 +1,4 @@
-"""Holds the tensors against the model's own config: layers, experts, widths, embedding and head.
+"""Checks the tensors against the model's own config: layers, experts, widths, embedding and head.
 
 It reads headers alone and knows no model's code. So it goes by the names that transformers' models
 share, and claims a check only where it found what that check needs.
@@ -7,6 +7,7 @@ share, and claims a check only where it found what that check needs.
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from fp8conv.architectures.families import Family
 from fp8conv.checkpoint.files import CONFIG
@@ -31,6 +32,13 @@ _UNEVEN = ("num_kv_shared_layers", "attention_k_eq_v", "block_configs", "per_lay
 
 # A layer's weights, by their names within it and without `.weight`.
 Layer = dict[str, Shape]
+
+
+class _Widths(NamedTuple):
+    """The sizes that a matrix may have. An empty set allows any."""
+
+    rows: set[int]
+    cols: set[int]
 
 
 class Structure:
@@ -159,17 +167,14 @@ class Structure:
                     fits = " by ".join(" or ".join(map(str, sorted(s))) or "any" for s in wanted)
                     yield _wrong_shape(f"{prefix}.{name}.weight", shape, fits)
 
-    def _expected(
-        self, parent: str, leaf: str, layer: Layer, hidden: int
-    ) -> tuple[set[int], set[int]] | None:
-        """The rows and the columns that a matrix may have. An empty set allows any number."""
+    def _expected(self, parent: str, leaf: str, layer: Layer, hidden: int) -> _Widths | None:
         if parent == "mlp" or (_EXPERT.fullmatch(f"{parent}.{leaf}") and parent.startswith("mlp.")):
             up = layer.get(f"{parent}.up_proj") if f"{parent}.gate_proj" in layer else None
             widths = self._settings.language_numbers("intermediate|ffn")
             width = widths if len(widths) == 1 or not up else {up[0]}
             if up and leaf in ("gate_proj", "up_proj"):
-                return width, {hidden}
-            return ({hidden}, width) if up and leaf == "down_proj" else None
+                return _Widths(width, {hidden})
+            return _Widths({hidden}, width) if up and leaf == "down_proj" else None
         if parent != "self_attn" or f"{parent}.k_proj" not in layer:
             return None
         queries = self._settings.language_numbers(r"(?<!key_value_)(attention|query|q)_heads")
@@ -185,8 +190,8 @@ class Structure:
         # Some models keep a gate for each query in q_proj, which doubles it.
         by_leaf = {"q_proj": total(queries, 2), "k_proj": total(keys), "v_proj": total(keys)}
         if leaf == "o_proj":
-            return {hidden}, total(queries)
-        return (by_leaf[leaf], {hidden}) if leaf in by_leaf else None
+            return _Widths({hidden}, total(queries))
+        return _Widths(by_leaf[leaf], {hidden}) if leaf in by_leaf else None
 
 
 def _wrong_shape(name: str, shape: Shape, wanted: str) -> Problem:

@@ -11,7 +11,7 @@ import typer
 from fp8conv.cli.session import MACHINE_FAILED, finish, session, show
 
 app = typer.Typer(
-    help="""Convert safetensors checkpoints to FP8, MXFP8 or INT8, and prove them good.
+    help="""Convert safetensors checkpoints to FP8, MXFP8 or INT8, and verify the result.
 
     \b
     Examples:
@@ -69,7 +69,8 @@ MinSqnr = Annotated[
     float | None, typer.Option(metavar="DB", help="Fail if any tensor's SQNR is lower.")
 ]
 Report = Annotated[
-    str | None, typer.Option(metavar="FILE.html", help="Also write a page that maps the error.")
+    str | None,
+    typer.Option(metavar="FILE.html", help="Also write a page with a heat map of the error."),
 ]
 Include = Annotated[
     list[str] | None,
@@ -349,8 +350,8 @@ def schema(of: Annotated[str, typer.Argument(metavar="recipe|manifest")]) -> Non
 
 
 def main() -> None:
-    """Leaves at once: all is on disk, and workers may be stuck or hold gigabytes to free."""
-    gc.set_threshold(500_000)  # Plans are many small objects, and next to no garbage.
+    """It exits without Python's clean-up, as workers may be stuck or hold gigabytes to free."""
+    gc.set_threshold(500_000)  # Plans have many small objects, and make almost no garbage.
     status = 0
     try:
         app(prog_name="fp8conv")

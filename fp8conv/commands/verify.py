@@ -1,4 +1,4 @@
-"""verify: proves a checkpoint whole, consistent and, given its source, close to it."""
+"""verify checks that a checkpoint is whole, consistent and, given its source, close to that."""
 
 import os
 import time

@@ -1,6 +1,6 @@
 """A method says how scales and codes are chosen. A reader of the result need not know it."""
 
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from msgspec import Struct
 
@@ -37,15 +37,20 @@ class AlreadyStored(Struct, frozen=True):
 ScaleChoice = FromAmax | Fixed | FromFile | AlreadyStored
 
 
+class Limits(NamedTuple):
+    lowest: float
+    highest: float
+
+
 class Nearest(Struct, frozen=True, kw_only=True, cache_hash=True):
     """Each value gets the nearest code. The two options are for integer codes."""
 
     ties_away_from_zero: bool = False
     bounds: tuple[int, int] | None = None
 
-    def limits(self, element: Element) -> tuple[float, float]:
-        """The lowest and the highest code, at which values saturate."""
-        return self.bounds or (-element.largest, element.largest)
+    def limits(self, element: Element) -> Limits:
+        """The codes at which values saturate."""
+        return Limits(*self.bounds) if self.bounds else Limits(-element.largest, element.largest)
 
 
 class Method(Struct, frozen=True, kw_only=True):

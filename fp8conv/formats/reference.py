@@ -4,6 +4,7 @@ Matrices are 2-D and as stored: for a transposed format, pass the transpose.
 """
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,6 +27,11 @@ SCALE_DTYPES = {
     POW2: torch.float32,
     E8M0: torch.float8_e8m0fnu,
 }
+
+
+class Quantized(NamedTuple):
+    codes: Tensor
+    scales: Tensor  # A grid of float32.
 
 
 def group_amax(x: Tensor, format: Format) -> Tensor:
@@ -77,10 +83,8 @@ def lay_out(scales: Tensor, format: Format) -> Tensor:
     return tiles.permute(0, 3, 2, 1, 4).reshape(padded.shape).to(dtype)
 
 
-def quantize(
-    x: Tensor, format: Format, method: Method, scales: Tensor | None = None
-) -> tuple[Tensor, Tensor]:
-    """The codes, and the float32 grid of scales. Raises ValueError where kernels raise a flag."""
+def quantize(x: Tensor, format: Format, method: Method, scales: Tensor | None = None) -> Quantized:
+    """Raises ValueError where the kernels raise a flag."""
     if not x.isfinite().all():
         raise ValueError("holds NaN or Inf")
     rows, cols = x.shape
@@ -96,7 +100,7 @@ def quantize(
     if not (scales.isfinite().all() and (codes.float() * scale_of_each).isfinite().all()):
         raise ValueError("a scale or a decoded value overflows its type")
     padded = pad(codes.view(torch.uint8), (0, format.padded_cols(cols) - cols))
-    return padded.view(codes.dtype), scales
+    return Quantized(padded.view(codes.dtype), scales)
 
 
 def dequantize(codes: Tensor, scales: Tensor, format: Format, cols: int) -> Tensor:

@@ -154,7 +154,7 @@ class RayExecutor(Executor):
             except ImportError:
                 return None
 
-        def ask_all(function: Any, *arguments: object) -> Iterator[tuple[str, Any]]:
+        def ask_all(function: Any, *arguments: object) -> dict[str, Any]:
             places = [NodeAffinitySchedulingStrategy(node["NodeID"], soft=False) for node in nodes]
             task = self._ray.remote(function)
             asked = [
@@ -164,9 +164,9 @@ class RayExecutor(Executor):
             with self._watching():
                 answers = self._ray.get(asked)
             names = (f"{node['NodeManagerAddress']} ({node['NodeID'][:8]})" for node in nodes)
-            return zip(names, answers, strict=True)
+            return dict(zip(names, answers, strict=True))
 
-        for node, theirs in ask_all(version):
+        for node, theirs in ask_all(version).items():
             if theirs != VERSION:
                 has = f"fp8conv {theirs}" if theirs else "no fp8conv"
                 raise InputError(
@@ -180,7 +180,7 @@ class RayExecutor(Executor):
         }
         staged = (shard.path for shard in shards if shard.path and WORK_SUFFIX in shard.path)
         work = next(staged, WORK_SUFFIX).partition("/")[0]
-        for node, fault in ask_all(_probe, list(files.values()), store, work):
+        for node, fault in ask_all(_probe, list(files.values()), store, work).items():
             if fault:
                 raise InputError(
                     f"Ray node {node} {fault}; use shared or object storage, "

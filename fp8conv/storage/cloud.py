@@ -24,7 +24,7 @@ except ImportError:
 
 PART_BYTES = 8 << 20
 PARTS_IN_FLIGHT = 32  # Over all open files.
-LARGEST_COPY = 5 << 30  # What S3 copies in one request.
+MAX_COPY_BYTES = 5 << 30  # What S3 copies in one request.
 RETRIES = 10
 _WRITER_TAG = "fp8convwriter"  # Azure allows no hyphen in it, and some proxies no underscore.
 T = TypeVar("T")
@@ -83,7 +83,7 @@ class CloudStore(WritableStore):
         except (exceptions.BaseError, OSError, ValueError) as error:
             raise explain(error, action, self.describe(name), self.url) from None
 
-    def _persist(self, action: str, name: str, call: Callable[[Any], T], tried: int = 0) -> T:
+    def _with_retries(self, action: str, name: str, call: Callable[[Any], T], tried: int = 0) -> T:
         """For calls that are safe to repeat. obstore retries all but an answer that breaks off."""
         try:
             with self._using(action, name) as client:
@@ -92,7 +92,7 @@ class CloudStore(WritableStore):
             if tried >= RETRIES or "body error" not in str(error):
                 raise
         time.sleep(0.1 * 1.5**tried)
-        return self._persist(action, name, call, tried + 1)
+        return self._with_retries(action, name, call, tried + 1)
 
     def _listed(self, name: str, meta: Any) -> File:
         etag = meta["e_tag"]
@@ -104,7 +104,7 @@ class CloudStore(WritableStore):
         def list_all(client: Any) -> list[Any]:
             return list(obstore.list(client, self._key(folder).rstrip("/") or None).collect())
 
-        listed = self._persist("list", folder, list_all)
+        listed = self._with_retries("list", folder, list_all)
         metas = {meta["path"][len(self._prefix) :]: meta for meta in listed}
         # Consoles mark folders with empty objects.
         folders = {name[: slash.start()] for name in metas for slash in re.finditer("/", name)}
@@ -123,7 +123,7 @@ class CloudStore(WritableStore):
             return None
 
         try:
-            return self._persist("read", name, attempt)
+            return self._with_retries("read", name, attempt)
         except AccessDenied:
             # To those who may not list a bucket, S3 denies access to what is not there.
             if self.listable and not self._is_listing_allowed(name):
@@ -228,12 +228,12 @@ class CloudStore(WritableStore):
 
     def rename(self, old: str, new: str) -> None:
         file = self.file(old)
-        if file and file.size > LARGEST_COPY:
+        if file and file.size > MAX_COPY_BYTES:
             self.copy_from(file, new)
         else:
             self._require_lease()
             keys = self._key(old), self._key(new)
-            self._persist("write", new, lambda client: obstore.copy(client, *keys))
+            self._with_retries("write", new, lambda client: obstore.copy(client, *keys))
         self.delete(old)
 
     def delete(self, name: str) -> None:
@@ -242,7 +242,7 @@ class CloudStore(WritableStore):
                 obstore.delete(client, self._key(name))
 
         self._require_lease()
-        self._persist("remove", name, delete)
+        self._with_retries("remove", name, delete)
 
 
 class _Upload(Sink):

@@ -4,6 +4,7 @@ import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from logging import LogRecord
 from urllib.parse import urljoin, urlsplit
 
 import huggingface_hub as hub
@@ -20,10 +21,14 @@ from fp8conv.errors import Fp8convError, InputError, MachineError, redact
 from fp8conv.storage.base import File, Listing, Store
 from fp8conv.storage.local import LocalStore
 
-# Its warnings about retries quote signed URLs.
-logging.get_logger(http_backoff.__module__).addFilter(
-    lambda record: not record.__dict__.update(msg=redact(record.getMessage()), args=())
-)
+
+def _without_signatures(record: LogRecord) -> bool:
+    record.msg, record.args = redact(record.getMessage()), ()
+    return True
+
+
+# The library's warnings about retries quote signed URLs.
+logging.get_logger(http_backoff.__module__).addFilter(_without_signatures)
 
 
 MAX_REDIRECTS = 5

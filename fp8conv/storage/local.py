@@ -6,14 +6,16 @@ import fcntl
 import os
 import stat
 import threading
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import islice
 from pathlib import Path
 
 from fp8conv.errors import Fp8convError, InputError, MachineError
 from fp8conv.storage.base import LOCK, WORK_SUFFIX, Bytes, File, Listing, Sink, WritableStore
 
-_USERS_FAULT = {
+_WRONG_PATH = {
     errno.EACCES,
     errno.EPERM,
     errno.EROFS,
@@ -25,18 +27,19 @@ _USERS_FAULT = {
 }
 _FULL = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
 
-# Two Linux calls that Python lacks. Both only add speed.
+# Python lacks these two Linux calls. They only add speed, so other systems do without.
 _libc = ctypes.CDLL(None)
 _start_writeback = getattr(_libc, "sync_file_range", lambda *_: 0)
 _reserve = getattr(_libc, "fallocate", lambda *_: 0)
 _SYNC_FILE_RANGE_WRITE = 2
+_MAX_BUFFERS = 1024  # For one call of pwritev.
 
 BROKEN_LINK = "a broken link"
 
 
 def _failure(action: str, path: object, error: OSError) -> Fp8convError:
     cause = f"cannot {action} {path}: {error.strerror}"
-    if error.errno in _USERS_FAULT:
+    if error.errno in _WRONG_PATH:
         return InputError(f"{cause}; check the path and its permissions")
     remedy = "make room" if error.errno in _FULL else "check the disk"
     return MachineError(f"{cause}; {remedy}, then run the same command again")
@@ -63,7 +66,7 @@ def _version(status: os.stat_result) -> str:
 
 
 class _Opened:
-    """The file that a thread read last. One each, so that no number of shards is too many."""
+    """The file that a thread read last. Each keeps only one open, however many shards there are."""
 
     fd = -1
 
@@ -80,10 +83,10 @@ _per_thread = threading.local()
 
 class LocalStore(WritableStore):
     def __init__(self, path: str | os.PathLike[str], sync: bool = True) -> None:
-        self.root = os.path.abspath(path)  # Absolute, so that Ray's workers find it.
+        self.root = os.path.abspath(path)  # It is absolute so that Ray's workers find it.
         self.sync = sync
         self._shown = os.fsencode(os.path.normpath(path)).decode(errors="replace")
-        self._unsettled: set[Path] = set()
+        self._unsynced_folders: set[Path] = set()
 
     def describe(self, name: str = "") -> str:
         return os.path.normpath(os.path.join(self._shown, name))
@@ -158,18 +161,18 @@ class LocalStore(WritableStore):
         except OSError as error:
             raise _failure("read", file, error) from error
 
-    def _touch(self, name: str) -> Path:
-        """The path of a file that is about to come or go, with its folders made."""
+    def _prepare_change(self, name: str) -> Path:
+        """The path of a file that is about to be added or removed. Its folders are created."""
         path = Path(self.root, name)
         for folder in path.parents:
-            self._unsettled.add(folder)
+            self._unsynced_folders.add(folder)
             if folder.exists():
                 break
         path.parent.mkdir(parents=True, exist_ok=True)
         return path
 
     def _prune(self, name: str) -> None:
-        """Remove the folders that `name` has left empty, but for the top one of a claim."""
+        """Remove the folders that `name` has left empty, except a work folder."""
         with suppress(OSError):
             for folder in Path(name).parents[:-1]:
                 if not folder.name.endswith(WORK_SUFFIX):
@@ -177,7 +180,7 @@ class LocalStore(WritableStore):
 
     def create(self, name: str, size: int, streams: int = 1) -> Sink:
         with _reporting("write", self.describe(name)):
-            path = self._touch(name)
+            path = self._prepare_change(name)
             path.unlink(missing_ok=True)  # Never write through a link.
             fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
         # Small files are mostly records, and freeing reserved blocks can wait on a busy disk.
@@ -187,7 +190,7 @@ class LocalStore(WritableStore):
 
     def rename(self, old: str, new: str) -> None:
         with _reporting("write", self.describe(new)):
-            os.rename(self._touch(old), self._touch(new))
+            os.rename(self._prepare_change(old), self._prepare_change(new))
         self._prune(old)
 
     def delete(self, name: str) -> None:
@@ -201,8 +204,8 @@ class LocalStore(WritableStore):
                 _sync(Path(self.root, name))
 
     def sync_folders(self) -> None:
-        while self.sync and self._unsettled:
-            folder = self._unsettled.pop()
+        while self.sync and self._unsynced_folders:
+            folder = self._unsynced_folders.pop()
             with _reporting("sync", folder), suppress(FileNotFoundError, PermissionError):
                 try:
                     _sync(folder)
@@ -228,7 +231,7 @@ class LocalStore(WritableStore):
             if path.is_symlink():
                 raise InputError(f"{self.describe(folder)} is a link; remove it")
             # A file that is open for writing can be locked over NFS too, and a folder cannot.
-            lock = self._touch(f"{folder}/{LOCK}")
+            lock = self._prepare_change(f"{folder}/{LOCK}")
             try:
                 fd = os.open(lock, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
             except FileNotFoundError:  # A run that was ending has just removed the folder.
@@ -262,17 +265,17 @@ class _LocalSink(Sink):
         self._fd, self._name, self._sync = fd, name, sync
 
     def write(self, offset: int, parts: list[Bytes]) -> None:
-        done, left = 0, [part for part in reversed(parts) if part]
+        done, left = 0, deque(part for part in parts if part)
         try:
             while left:
-                count = os.pwritev(self._fd, left[:-1025:-1], offset + done)  # 1024 is the limit.
+                count = os.pwritev(self._fd, list(islice(left, _MAX_BUFFERS)), offset + done)
                 if not count:
                     raise OSError(errno.EIO, "nothing was written")
                 done += count
-                while left and count >= len(left[-1]):
-                    count -= len(left.pop())
+                while left and count >= len(left[0]):
+                    count -= len(left.popleft())
                 if count:
-                    left[-1] = left[-1][count:]
+                    left[0] = left[0][count:]
         except OSError as error:
             raise _failure("write", self._name, error) from error
         if self._sync and done >= 1 << 18:  # Keep the disk busy now, so that fsync has little left.

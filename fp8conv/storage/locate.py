@@ -3,6 +3,7 @@
 import os
 import re
 from pathlib import Path
+from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
 from msgspec import Struct
@@ -17,6 +18,16 @@ _URL = re.compile(r"(?!file:)[a-z][a-z0-9]*://")
 _MODEL_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 
+class Location(NamedTuple):
+    store: Store
+    single_file: str | None = None  # If the user named one file, and not the whole folder.
+
+
+class WritableLocation(NamedTuple):
+    store: WritableStore
+    single_file: str | None = None
+
+
 def _local_path(text: str) -> Path:
     if not text:
         raise InputError("a path is empty; is a variable unset?")
@@ -25,7 +36,7 @@ def _local_path(text: str) -> Path:
     return Path(os.path.expanduser(text))
 
 
-def _open_url(url: str) -> tuple[WritableStore, str | None]:
+def _open_url(url: str) -> WritableLocation:
     from fp8conv.storage.cloud import CloudStore
 
     if url.startswith("http"):
@@ -35,7 +46,7 @@ def _open_url(url: str) -> tuple[WritableStore, str | None]:
             raise InputError(
                 f"{redact(url)} is not a {SUFFIX} file; name a Hub model as owner/name"
             )
-        return CloudStore(parts._replace(path=folder).geturl()), unquote(name)
+        return WritableLocation(CloudStore(parts._replace(path=folder).geturl()), unquote(name))
     # A bucket's URL has no query, fragment or escapes: all after the bucket is the key as typed.
     scheme, _, rest = url.partition("://")
     bucket, _, key = rest.partition("/")
@@ -44,12 +55,11 @@ def _open_url(url: str) -> tuple[WritableStore, str | None]:
         raise InputError(f"{redact(url)} has an empty, '.' or '..' part; correct it")
     folder, _, name = key.rpartition("/")
     if name.endswith(SUFFIX):
-        return CloudStore(f"{scheme}://{bucket}", folder), name
-    return CloudStore(f"{scheme}://{bucket}", key), None
+        return WritableLocation(CloudStore(f"{scheme}://{bucket}", folder), name)
+    return WritableLocation(CloudStore(f"{scheme}://{bucket}", key))
 
 
-def locate_source(source: PathOrUrl, revision: str | None = None) -> tuple[Store, str | None]:
-    """The folder to read and, if the user named one file, that file."""
+def locate_source(source: PathOrUrl, revision: str | None = None) -> Location:
     text = os.fspath(source)
     model = text.removeprefix("hf://")
     on_hub = model != text or (
@@ -63,22 +73,23 @@ def locate_source(source: PathOrUrl, revision: str | None = None) -> tuple[Store
 
         owner, _, rest = model.partition("/")
         name, _, file = rest.partition("/")
-        return HubStore(f"{owner}/{name}", revision), file or None
+        return Location(HubStore(f"{owner}/{name}", revision), file or None)
     if revision:
         raise InputError(f"--revision is for Hub models, and {redact(text)} is not one")
     if _URL.match(text):
-        return _open_url(text)
+        return Location(*_open_url(text))
     path = _local_path(text)
     if not os.path.exists(path):
         raise InputError(
             f"{text} does not exist; give a folder, a {SUFFIX} file, a URL or a Hub model as "
             "owner/name"
         )
-    return (LocalStore(path), None) if path.is_dir() else (LocalStore(path.parent), path.name)
+    if path.is_dir():
+        return Location(LocalStore(path))
+    return Location(LocalStore(path.parent), path.name)
 
 
-def locate_destination(destination: PathOrUrl, sync: bool) -> tuple[WritableStore, str | None]:
-    """The folder to write and, if the output is one file, that file."""
+def locate_destination(destination: PathOrUrl, sync: bool) -> WritableLocation:
     text = os.fspath(destination)
     if text.startswith(("http://", "https://", "hf://")):
         raise InputError(f"cannot write to {redact(text)}; give a folder or a bucket")
@@ -86,10 +97,10 @@ def locate_destination(destination: PathOrUrl, sync: bool) -> tuple[WritableStor
         return _open_url(text)
     path = _local_path(text)
     if path.name.endswith(SUFFIX) and not os.path.isdir(path):
-        return LocalStore(path.parent, sync), path.name
+        return WritableLocation(LocalStore(path.parent, sync), path.name)
     if os.path.lexists(path) and not os.path.isdir(path):
         raise InputError(f"{text} exists and is not a folder; choose another destination")
-    return LocalStore(path, sync), None
+    return WritableLocation(LocalStore(path, sync))
 
 
 def local_path(location: PathOrUrl) -> Path | None:

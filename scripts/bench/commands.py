@@ -118,7 +118,8 @@ class Bench:
             [path for folder in inputs for path in shards(folder)],
         )
         command = [*FP8CONV, *arguments, "--device", device, "--quiet"]
-        command += ["--no-sync"] * (not sync and arguments[0] != "verify")
+        if not sync and arguments[0] != "verify":
+            command.append("--no-sync")
         self.once([*command, "--no-sync"] if sync else command, reads)  # Warms the cache.
         floor = {
             "read": list(map(str, reads)),

@@ -1,4 +1,4 @@
-"""Holds the files and tensors that are there against those that the manifest lists."""
+"""Checks the files and tensors that are there against those that the manifest lists."""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,4 @@
-"""Holds the tensors against the quantization config, from headers alone."""
+"""Checks the tensors against the quantization config, from headers alone."""
 
 from collections.abc import Iterator
 
