@@ -206,8 +206,8 @@ class Writing:
             self.gate(manifest)
         documents: dict[str, Bytes] = dict(self.documents)
         documents[self.destination.manifest_name] = encode_manifest(manifest)
-        for name, data in documents.items():
-            self.store.write(self.work.path(name), data)
+        for name, content in documents.items():
+            self.store.write(self.work.path(name), content)
             self.store.sync_file(self.work.path(name))
         return manifest
 
