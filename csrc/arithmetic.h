@@ -279,6 +279,8 @@ INLINE float choose_scale(uint32_t amax, float largest_code, const Format& forma
 // The position of the scale of group (row, col) among all the scales.
 INLINE int64_t scale_index(const Task& task, uint32_t row, uint32_t col) {
   const uint32_t cols = uint32_t(task.grid_cols), tiles_across = (cols + 3) / 4;
+  // The usual layout is tested first, which is quicker on a GPU than the switch.
+  if (task.format.layout == Layout::linear) return uint64_t(row) * cols + col;
   switch (task.format.layout) {
     case Layout::tiles8x4:
       return 32 * (uint64_t(row / 8) * tiles_across + col / 4) + (4 * (row % 8) + col % 4);
@@ -288,7 +290,7 @@ INLINE int64_t scale_index(const Task& task, uint32_t row, uint32_t col) {
     }
     case Layout::linear: break;
   }
-  return uint64_t(row) * cols + col;
+  return 0;
 }
 
 template <class T>
@@ -310,18 +312,12 @@ INLINE void store_scale(const Task& task, uint32_t row, uint32_t col, float scal
 // A scale's bits, as stored.
 INLINE uint32_t fetch_scale(const Task& task, uint32_t row, uint32_t col) {
   const int64_t at = scale_index(task, row, col);
-  switch (task.format.scale) {
-    case ScaleType::e8m0: return scale_at<uint8_t>(task, at);
-    case ScaleType::bf16:
-    case ScaleType::f16: return scale_at<uint16_t>(task, at);
-    case ScaleType::f32:
-    case ScaleType::pow2: break;
-  }
-  return scale_at<uint32_t>(task, at);
+  if (task.format.scale_bytes == 4) return scale_at<uint32_t>(task, at);
+  return task.format.scale_bytes == 2 ? scale_at<uint16_t>(task, at) : scale_at<uint8_t>(task, at);
 }
 
-INLINE float widen_scale(uint32_t bits, const Format& format, uint32_t& flags) {
-  switch (format.scale) {
+INLINE uint32_t widen_narrow_scale(uint32_t bits, ScaleType type) {
+  switch (type) {
     case ScaleType::e8m0:
       bits = bits == 255 ? kQuietNan : greater(bits * kExponentStep, kExponentStep / 2);
       break;
@@ -330,6 +326,11 @@ INLINE float widen_scale(uint32_t bits, const Format& format, uint32_t& flags) {
     case ScaleType::f32:
     case ScaleType::pow2: break;
   }
+  return bits;
+}
+
+INLINE float widen_scale(uint32_t bits, const Format& format, uint32_t& flags) {
+  if (format.scale_bytes < 4) bits = widen_narrow_scale(bits, format.scale);
   if (bits - 1 >= kInfinity - 1) flags |= kBadScale;  // Zero, negative, infinite or NaN.
   return from_bits(bits);
 }

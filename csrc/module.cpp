@@ -43,6 +43,7 @@ void init_format(GroupedFormat* self, Element element, ScaleType scale, Layout l
   Format format;
   format.element = element;
   format.scale = scale;
+  format.scale_bytes = size_of(scale);
   format.layout = layout;
   format.round_scales_down = round_scales_down;
   format.ties_away = ties_away ? 1 : 0;
@@ -115,7 +116,12 @@ void bind_task(nb::module_& m) {
 
 void bind_backend(nb::module_& m) {
   nb::class_<Backend>(m, "Backend")
-      .def("one_pass", &Backend::one_pass, "task"_a)
+      .def(
+          "needs_two_passes",
+          [](const Backend& b, const Task& task) {
+            return task.finds_scales() && !b.one_pass(task);
+          },
+          "task"_a)
       .def(
           "zero", [](Backend& b, uintptr_t memory, int64_t bytes) { b.zero(at(memory), bytes); },
           "memory"_a, "size"_a)

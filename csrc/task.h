@@ -29,10 +29,22 @@ CONSTEXPR int size_of(Dtype dtype) {
   return 0;
 }
 
+CONSTEXPR int size_of(ScaleType type) {
+  switch (type) {
+    case ScaleType::e8m0: return 1;
+    case ScaleType::bf16:
+    case ScaleType::f16: return 2;
+    case ScaleType::f32:
+    case ScaleType::pow2: break;
+  }
+  return 4;
+}
+
 // How a matrix is stored, and the options for rounding it.
 struct Format {
   Element element;
   ScaleType scale;
+  int scale_bytes;
   Layout layout;
   bool round_scales_down;  // For scales that are powers of two.
   uint32_t ties_away;      // 1 if integer codes round ties away from zero, and else 0.

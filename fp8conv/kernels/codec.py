@@ -12,7 +12,6 @@ from fp8conv import _native
 from fp8conv._native import ScaleSource, Task
 from fp8conv.formats.format import Format, Part
 from fp8conv.formats.method import AlreadyStored, Fixed, FromFile, Method, Nearest, Tolerance
-from fp8conv.formats.types import LINEAR
 from fp8conv.kernels.workspace import NATIVE_DTYPES, Matrix, Workspace
 
 Addresses = dict[Part, int]
@@ -36,7 +35,7 @@ def encode(workspace: Workspace, request: EncodeRequest) -> None:
     if request.values.by_columns:
         backend.encode_transposed(task, None)
         return
-    if task.scale_source == _FIND and not backend.one_pass(task):
+    if backend.needs_two_passes(task):
         grid = workspace.scratch(4 * task.groups)
         backend.zero(grid, 4 * task.groups)
         backend.find_amax(task, grid)
@@ -89,9 +88,6 @@ def make_task(
     return Task(native, dtype, values.rows, values.cols, values.address, codes, scales, report)
 
 
-_FIND = ScaleSource.find  # Looking up an enum's member is slow enough to matter for tiny tensors.
-
-
 def _prepare(workspace: Workspace, request: EncodeRequest) -> Task:
     """The task, with its scales stored if they do not have to be found from its values."""
     values, format, choice = request.values, request.format, request.method.scales
@@ -100,7 +96,7 @@ def _prepare(workspace: Workspace, request: EncodeRequest) -> Task:
     if isinstance(choice, AlreadyStored):
         task.scale_source = ScaleSource.given
         return task
-    if format.scales.layout != LINEAR:
+    if format.scales.layout.tile_cols > 1:
         _clear_padding(workspace, request)
     if request.amax:
         _scales_from_amax(workspace, task, request.amax, format)

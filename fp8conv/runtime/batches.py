@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from msgspec import Struct
 
-from fp8conv.checkpoint.header import TensorRange
+from fp8conv.checkpoint.header import Output, TensorRange
 from fp8conv.runtime.lanes import Lane, Worker
 from fp8conv.runtime.shared import SharedWork
 from fp8conv.storage.base import Bytes
@@ -14,13 +14,12 @@ MAX_STRIPES_IN_BATCH = 256
 
 
 class Write(Struct, gc=False):
-    output: str
+    output: Output
     offset: int  # Within that tensor.
     data: Bytes
 
 
 class Stripe(ABC):
-    ranges: list[TensorRange]  # What it reads.
     progress_bytes: int
     buffer_bytes: int
     band_bytes = 0
@@ -28,6 +27,10 @@ class Stripe(ABC):
     uses_kernels = True
     prefers_cpu = False
     requires_cpu = False
+
+    @abstractmethod
+    def ranges(self) -> list[TensorRange]:
+        """What it will read."""
 
     @abstractmethod
     def start(self, lane: Lane) -> None:
@@ -39,30 +42,35 @@ class Stripe(ABC):
 
 
 class Batch:
-    def __init__(self, stripes: list[Stripe]) -> None:
-        self._stripes = stripes
-        self.progress_bytes = sum([stripe.progress_bytes for stripe in stripes])
-        self.band_bytes = stripes[-1].band_bytes
+    def __init__(self) -> None:
+        self.stripes: list[Stripe] = []
+        self.progress_bytes = self.buffer_bytes = self.band_bytes = 0
 
     def run(self, worker: Worker) -> list[Write]:
         """What to write. The bytes last until the worker's next batch."""
-        stripes = self._stripes
+        stripes = self.stripes
+        prefers_cpu, requires_cpu, uses_kernels = True, False, False
         for stripe in stripes:
             for work in stripe.needs:
                 work.finish(worker)
-        on_cpu = all(s.prefers_cpu for s in stripes) or any(s.requires_cpu for s in stripes)
-        lane = worker.fresh_lane(on_cpu)
+            prefers_cpu &= stripe.prefers_cpu
+            requires_cpu |= stripe.requires_cpu
+            uses_kernels |= stripe.uses_kernels
+        lane = worker.fresh_lane(on_cpu=prefers_cpu or requires_cpu)
         if len(stripes) > 1:
-            lane.read_ahead([each for stripe in stripes for each in stripe.ranges if each.size])
+            lane.read_ahead([each for stripe in stripes for each in stripe.ranges() if each.size])
         for stripe in stripes:
             stripe.start(lane)
-        if any(stripe.uses_kernels for stripe in stripes):
+        if uses_kernels:
             lane.backend.wait()
-        return [write for stripe in stripes for write in stripe.finish()]
+        writes = []
+        for stripe in stripes:
+            writes += stripe.finish()
+        return writes
 
     def release(self) -> None:
         """Let go of the stripes, and so of their bands."""
-        self._stripes.clear()
+        self.stripes.clear()
 
 
 def batches(stripes: Iterable[Stripe], stripe_bytes: int) -> Iterator[Batch]:
@@ -71,13 +79,15 @@ def batches(stripes: Iterable[Stripe], stripe_bytes: int) -> Iterator[Batch]:
     Each call that waits hands Python's lock to another thread, which costs tens of microseconds.
     On object storage it also costs a round trip.
     """
-    batch: list[Stripe] = []
-    size, limit = 0, stripe_bytes + stripe_bytes // 4
+    batch, limit = Batch(), stripe_bytes + stripe_bytes // 4
     for stripe in stripes:
-        if batch and (size + stripe.buffer_bytes > limit or len(batch) == MAX_STRIPES_IN_BATCH):
-            yield Batch(batch)
-            batch, size = [], 0
-        batch.append(stripe)
-        size += stripe.buffer_bytes
-    if batch:
-        yield Batch(batch)
+        is_full = batch.buffer_bytes + stripe.buffer_bytes > limit
+        if batch.stripes and (is_full or len(batch.stripes) == MAX_STRIPES_IN_BATCH):
+            yield batch
+            batch = Batch()
+        batch.stripes.append(stripe)
+        batch.progress_bytes += stripe.progress_bytes
+        batch.buffer_bytes += stripe.buffer_bytes
+        batch.band_bytes = stripe.band_bytes
+    if batch.stripes:
+        yield batch

@@ -21,14 +21,14 @@ class Checksums:
         self._pieces: dict[tuple[str, int], tuple[int, int]] = {}
 
     def add(self, name: str, data: Bytes, bytes_after: int) -> None:
-        self._pieces[name, bytes_after + len(data)] = bytes_after, shifted(crc32(data), bytes_after)
+        self._pieces[name, bytes_after + len(data)] = bytes_after, crc32(data)
 
     def totals(self) -> dict[str, int]:
-        totals = {name: crc for (name, _), (_, crc) in self._pieces.items()}
-        if len(totals) == len(self._pieces):  # Each tensor came in one piece.
+        totals: dict[str, int] = {}
+        if not self._pieces:
             return totals
-        totals, reached = {}, dict[str, int]()
+        reached: dict[str, int] = {}
         for (name, start), (end, crc) in sorted(self._pieces.items(), reverse=True):
             if reached.get(name, start) == start:
-                totals[name], reached[name] = totals.get(name, 0) ^ crc, end
+                totals[name], reached[name] = totals.get(name, 0) ^ shifted(crc, end), end
         return totals

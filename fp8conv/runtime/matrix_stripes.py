@@ -7,8 +7,9 @@ from typing import Generic, TypeVar
 from msgspec import Struct
 
 from fp8conv._native import view
-from fp8conv.checkpoint.header import Output
+from fp8conv.checkpoint.header import Output, TensorRange
 from fp8conv.formats.format import Format
+from fp8conv.formats.method import FromFile
 from fp8conv.kernels.codec import Addresses, EncodeRequest, compare_codes, decode, encode, find_amax
 from fp8conv.kernels.floats import compare_floats
 from fp8conv.kernels.report import REPORT_BYTES, Report
@@ -54,18 +55,20 @@ class MatrixStripe(Stripe, Generic[Op]):
 
     def __init__(self, work: MatrixWork[Op], rows: range) -> None:
         self._work, self._rows = work, rows
-        self.ranges = work.section.ranges(rows)
         self.progress_bytes = len(rows) * work.progress_per_row
         self.buffer_bytes = len(rows) * work.buffer_per_row
         self.needs = work.needs
         if work.section.band:
             self.band_bytes = work.section.band.size
 
+    def ranges(self) -> list[TensorRange]:
+        return self._work.section.ranges(self._rows)
+
     @abstractmethod
     def _queue(self, lane: Lane, operation: Op, report: int) -> None: ...
 
     def start(self, lane: Lane) -> None:
-        self._writes: list[tuple[Output, Write]] = []
+        self._writes: list[Write] = []
         report = lane.new_report()
         self._queue(lane, self._work.operation, report)
         self._report = lane.download(report, REPORT_BYTES)
@@ -74,19 +77,22 @@ class MatrixStripe(Stripe, Generic[Op]):
         work, report = self._work, Report.unpack(self._report)
         work.tally.reports.append(StripeReport(work.item, work.matrix, self._rows.start, report))
         if report.flags and self.stops_on_fault:
-            dtype = self._writes[0][0].dtype if self._writes else work.section.values.dtype
+            dtype = self._writes[0].output.dtype if self._writes else work.section.values.dtype
             raise data_error(report, work.name, dtype)
-        for output, write in self._writes:
-            bytes_after = output.size - write.offset - len(write.data)
-            work.tally.written.add(output.name, write.data, bytes_after)
-        return [write for _, write in self._writes]
+        for write in self._writes:
+            bytes_after = write.output.size - write.offset - len(write.data)
+            work.tally.written.add(write.output.name, write.data, bytes_after)
+        return self._writes
 
     def _write(self, lane: Lane, output: Output, offset: int, address: int, size: int) -> None:
-        self._writes.append((output, Write(output.name, offset, lane.download(address, size))))
+        self._writes.append(Write(output, offset, lane.download(address, size)))
 
     def _write_floats(self, lane: Lane, output: Output, values: Matrix) -> None:
-        row = self._work.matrix * self._work.section.values.rows + self._rows.start
-        self._write(lane, output, row * values.size // values.rows, values.address, values.size)
+        row, size = (
+            self._work.matrix * self._work.section.values.rows + self._rows.start,
+            values.size,
+        )
+        self._write(lane, output, row * size // values.rows, values.address, size)
 
     def _encode(self, lane: Lane, operation: Encode | RoundTrip, report: int) -> Addresses:
         work, rows, format = self._work, self._rows, operation.format
@@ -96,7 +102,7 @@ class MatrixStripe(Stripe, Generic[Op]):
         request = EncodeRequest(values, format, operation.method, parts, report)
         if work.amax:
             request.amax = lane.upload_bytes(view(work.amax.address, work.amax.size))
-        if work.matrix or rows.start:
+        if isinstance(operation.method.scales, FromFile):
             per_matrix = math.prod(format.grid(work.section.values.rows, values.cols))
             above = format.groups_above(rows.start, values.cols)
             request.groups_before = work.matrix * per_matrix + above
@@ -153,9 +159,9 @@ class ScanCodesStripe(MatrixStripe[ScanCodes]):
 class CompareCodesStripe(MatrixStripe[CompareCodes]):
     stops_on_fault = False
 
-    def __init__(self, work: MatrixWork[CompareCodes], rows: range) -> None:
-        super().__init__(work, rows)
-        self.ranges += work.operation.actual[work.matrix].part_ranges(rows).values()
+    def ranges(self) -> list[TensorRange]:
+        actual = self._work.operation.actual[self._work.matrix]
+        return [*super().ranges(), *actual.part_ranges(self._rows).values()]
 
     def _queue(self, lane: Lane, operation: CompareCodes, report: int) -> None:
         work, actual = self._work, operation.actual[self._work.matrix]
@@ -168,9 +174,8 @@ class CompareCodesStripe(MatrixStripe[CompareCodes]):
 class CompareFloatsStripe(MatrixStripe[CompareFloats]):
     stops_on_fault, requires_cpu = False, True
 
-    def __init__(self, work: MatrixWork[CompareFloats], rows: range) -> None:
-        super().__init__(work, rows)
-        self.ranges += work.operation.actual[work.matrix].ranges(rows)
+    def ranges(self) -> list[TensorRange]:
+        return super().ranges() + self._work.operation.actual[self._work.matrix].ranges(self._rows)
 
     def _queue(self, lane: Lane, operation: CompareFloats, report: int) -> None:
         work, rows = self._work, self._rows

@@ -69,7 +69,7 @@ class Arena:
             self._size = max(self._size, self._taken + self._taken // 8)
             self._blocks.clear()
         elif self._blocks:
-            self._use(self._blocks.pop())
+            self._next = self._blocks[0].address
         self._taken = 0
 
     def _use(self, block: Pages | GpuMemory) -> None:

@@ -33,7 +33,8 @@ def read_rows(
         return Matrix(address, len(rows), values.cols, values.dtype)
 
     parts, vectors = read_parts(lane, values, rows, checksums), None
-    if smoothing := values.smoothing_ranges():
+    if values.encoding.smoothing:
+        smoothing = values.smoothing_ranges()
         addresses = [lane.upload(lane.read(each, checksums), each.size) for each in smoothing]
         vectors = SmoothingVectors(*addresses)
     matrix = Matrix(to, len(rows), values.cols, values.dtype)

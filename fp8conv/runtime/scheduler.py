@@ -4,7 +4,10 @@ import queue
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import NamedTuple
+
+from msgspec import Struct
 
 from fp8conv.runtime.batches import Batch
 from fp8conv.runtime.executor import OnFinished, Progress, ShardResult
@@ -25,9 +28,14 @@ class _Slot:
     """A shard's state in the scheduler. It belongs to the scheduler's lock."""
 
     def __init__(self, run: ShardRun) -> None:
-        self.run, self.bytes_left = run, run.source_bytes
+        self.run = run
+        self.bytes_dealt_less_total = -run.source_bytes  # The lower, the more is left.
         self.workers = self.band_bytes = 0
         self.is_dealt_out = False
+
+
+_URGENCY = attrgetter("workers", "bytes_dealt_less_total")
+_BAND_BYTES = attrgetter("band_bytes")
 
 
 class _Finished(NamedTuple):
@@ -35,7 +43,7 @@ class _Finished(NamedTuple):
     result: ShardResult
 
 
-class _Assignment(NamedTuple):
+class _Assignment(Struct):
     slot: _Slot
     batch: Batch | None  # None means that the shard is to be finished.
 
@@ -50,6 +58,7 @@ class Scheduler:
         self._runs, self._workers, self._open_worker = runs, workers, open_worker
         largest_first = sorted(runs, key=lambda run: -run.source_bytes)
         self._waiting = deque(map(_Slot, largest_first))
+        self._window = window_for(workers)
         self._open: list[_Slot] = []
         self._bytes_done, self._threads_running = 0, workers
         self._stop, self._changed = threading.Event(), threading.Condition()
@@ -90,7 +99,7 @@ class Scheduler:
         worker = self._open_worker(number, self._stop)
         try:
             while assignment := self._next_assignment():
-                slot, batch = assignment
+                slot, batch = assignment.slot, assignment.batch
                 if batch:
                     slot.run.run(batch, worker)
                 if batch is None or self._was_last(slot, batch):
@@ -104,7 +113,7 @@ class Scheduler:
     def _next_assignment(self) -> _Assignment | None:
         with self._changed:
             while not self._stop.is_set():
-                while self._waiting and len(self._open) < window_for(self._workers):
+                while self._waiting and len(self._open) < self._window:
                     self._open.append(self._waiting.popleft())
                 if not self._open:
                     return None
@@ -112,7 +121,7 @@ class Scheduler:
                 if slot is None:
                     self._changed.wait()
                 elif batch := slot.run.next_batch():
-                    slot.bytes_left -= batch.progress_bytes
+                    slot.bytes_dealt_less_total += batch.progress_bytes
                     slot.workers += 1
                     slot.band_bytes = batch.band_bytes
                     return _Assignment(slot, batch)
@@ -125,11 +134,13 @@ class Scheduler:
 
     def _most_urgent(self) -> _Slot | None:
         """Writes to one file take turns. So spread the workers, and leave no file to the end."""
-        ready = self._open
-        if sum([slot.band_bytes for slot in ready]) >= MAX_BAND_MEMORY:
-            ready = [slot for slot in ready if slot.band_bytes]
-        ready = [slot for slot in ready if not (slot.workers and slot.run.is_backlogged)]
-        return min(ready, key=lambda slot: (slot.workers, -slot.bytes_left), default=None)
+        ready = sorted(self._open, key=_URGENCY)
+        holds_enough_bands = sum(map(_BAND_BYTES, ready)) >= MAX_BAND_MEMORY
+        for slot in ready:
+            would_start_band = holds_enough_bands and not slot.band_bytes
+            if not would_start_band and not (slot.workers and slot.run.is_backlogged):
+                return slot
+        return None
 
     def _was_last(self, slot: _Slot, batch: Batch) -> bool:
         """Note that a batch is done, and say whether its shard has no other left."""

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Iterator
+from operator import itemgetter
 
 from zlib_ng.zlib_ng import crc32
 
@@ -38,7 +39,7 @@ class ShardRun:
         return next(self._batches, None)
 
     def run(self, batch: Batch, worker: Worker) -> None:
-        layout = self._open()
+        layout = self._layout or self._open()
         writes = batch.run(worker)
         if self._sink:
             for offset, parts in _adjoining(writes, layout).items():
@@ -94,14 +95,16 @@ class ShardRun:
 
 def _adjoining(writes: list[Write], layout: FileLayout) -> dict[int, list[Bytes]]:
     """The writes, joined into runs, by the offset in the file at which each run starts."""
-    placed = {layout.offsets[w.output] + w.offset: w.data for w in writes if len(w.data)}
+    placed = [(layout.offsets[w.output.name] + w.offset, w.data) for w in writes if len(w.data)]
+    placed.sort(key=itemgetter(0))
     runs: dict[int, list[Bytes]] = {}
-    start = end = -1
-    for offset in sorted(placed):
+    run: list[Bytes] = []
+    end = -1
+    for offset, data in placed:
         if offset != end:
-            start = offset
-        runs.setdefault(start, []).append(placed[offset])
-        end = offset + len(placed[offset])
+            run = runs[offset] = []
+        run.append(data)
+        end = offset + len(data)
     return runs
 
 

@@ -17,14 +17,17 @@ class TensorStripe(Stripe):
 
     def __init__(self, operation: TensorOperation, item: int, part: TensorRange, tally: Tally):
         self._operation, self._item, self._tally = operation, item, tally
-        self.ranges = [part]
+        self._part = part
         self.progress_bytes = self.buffer_bytes = part.size
 
+    def ranges(self) -> list[TensorRange]:
+        return [self._part]
+
     def start(self, lane: Lane) -> None:
-        self._address = lane.read(self.ranges[0], self._tally.read)
+        self._address = lane.read(self._part, self._tally.read)
 
     def finish(self) -> list[Write]:
-        operation, part = self._operation, self.ranges[0]
+        operation, part = self._operation, self._part
         if isinstance(operation, Checksum):
             return []
         name, dtype = part.tensor.name, part.tensor.dtype
@@ -32,7 +35,7 @@ class TensorStripe(Stripe):
         if isinstance(operation, Copy):
             if is_bad:
                 raise data_error(Report(flags=NON_FINITE), name, dtype)
-            return [Write(operation.output.name, part.start, view(self._address, part.size))]
+            return [Write(operation.output, part.start, view(self._address, part.size))]
         if is_bad:
             report = StripeReport(self._item, 0, part.start, Report(flags=NON_FINITE))
             self._tally.reports.append(report)
@@ -45,7 +48,9 @@ class ConstantStripe(Stripe):
 
     def __init__(self, operation: Constant, tally: Tally) -> None:
         self._operation, self._tally = operation, tally
-        self.ranges = []
+
+    def ranges(self) -> list[TensorRange]:
+        return []
 
     def start(self, lane: Lane) -> None:
         pass
@@ -55,4 +60,4 @@ class ConstantStripe(Stripe):
         if not isinstance(data, bytes):
             data = data.read()
         self._tally.written.add(name, data, bytes_after=0)
-        return [Write(name, 0, data)]
+        return [Write(self._operation.output, 0, data)]
