@@ -11,10 +11,10 @@ from fp8conv.version import VERSION as __version__
 
 if TYPE_CHECKING:
     from fp8conv import ops
+    from fp8conv.commands.calibrate import calibrate
     from fp8conv.commands.convert import dequantize, quantize
     from fp8conv.commands.inspect import inspect
     from fp8conv.commands.verify import verify
-    from fp8conv.model.calibrate import calibrate
 
 __all__ = [
     "CheckError",
@@ -34,7 +34,7 @@ _HOMES = {
     "dequantize": "commands.convert",
     "inspect": "commands.inspect",
     "verify": "commands.verify",
-    "calibrate": "model.calibrate",
+    "calibrate": "commands.calibrate",
 }
 
 if not TYPE_CHECKING:

@@ -40,7 +40,7 @@ def test_smollm_with_static_scales_keeps_its_predictions(tmp_path, smollm):
     fp8conv.quantize(smollm, out, recipe, sync=False)
     inputs = quantization_config(out)["config_groups"]["group_0"]["input_activations"]
     assert (inputs["strategy"], inputs["dynamic"]) == ("tensor", False)
-    verdict = fp8conv.verify(out, smollm, logits=True)
+    verdict = fp8conv.verify(out, smollm, logits=True, text=SAMPLE)
     assert verdict.ok
     assert verdict.logits.kl < 0.08
 

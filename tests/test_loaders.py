@@ -111,7 +111,8 @@ def test_smollm_keeps_its_predictions(tmp_path, smollm, recipe):
     (tmp_path / "text.txt").write_text(SAMPLE.read_text()[:1500])
     verdict = fp8conv.verify(tmp_path / "out", smollm, logits=True, text=tmp_path / "text.txt")
     assert verdict.ok
-    assert "logits (as transformers loads it)" in verdict.checked
+    assert "transformers finds a place for every tensor" in verdict.checked
+    assert "logits (with activations rounded)" in verdict.checked
     assert 0 < verdict.logits.kl < 0.06
     assert verdict.logits.top1 > 0.85
 

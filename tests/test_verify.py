@@ -2,7 +2,6 @@
 
 import itertools
 import re
-import shutil
 from contextlib import nullcontext
 
 import pytest
@@ -25,7 +24,6 @@ from checkpoints import (
     write_json,
 )
 from safetensors.torch import save_file
-from tiny_models import MODELS, save_tiny
 
 import fp8conv
 from fp8conv import CheckError, InputError
@@ -244,15 +242,12 @@ def test_logits_fail_on_a_model_whose_tensors_are_all_sound(tmp_path, smollm):
     fp8conv.quantize(smollm, tmp_path / "out", "mxfp8-swizzled", sync=False)
     (tmp_path / "text.txt").write_text("The quick brown fox jumps over the lazy dog. " * 8)
     options = {"logits": True, "text": tmp_path / "text.txt"}
-    assert (
-        "logits (dequantized first)" in fp8conv.verify(tmp_path / "out", smollm, **options).checked
-    )
+    assert "logits" in fp8conv.verify(tmp_path / "out", smollm, **options).checked
 
     folder = without_manifest(tmp_path, smollm)
     write_json(folder / "config.json", read_json(folder / "config.json") | {"hidden_act": "tanh"})
     assert blamed(folder, smollm) == set()
-    (finding,) = fp8conv.verify(folder, smollm, **options).problems
-    assert "is broken: KL" in finding.problem
+    assert "above --max-kl 0.1" in fp8conv.verify(folder, smollm, **options).problems[0].problem
 
 
 def test_logits_run_although_tensors_are_far_from_the_source(tmp_path, smollm):
@@ -261,20 +256,6 @@ def test_logits_run_although_tensors_are_far_from_the_source(tmp_path, smollm):
     verdict = fp8conv.verify(folder, smollm, logits=True, text=tmp_path / "text.txt")
     assert [finding.name for finding in verdict.problems] == [UP]
     assert 0 < verdict.logits.kl < 0.1
-
-
-def test_logits_of_a_masked_language_model(tmp_path, smollm, monkeypatch):
-    monkeypatch.setitem(
-        MODELS, "BertForMaskedLM", MODELS["BertForMaskedLM"] | {"vocab_size": 49152}
-    )
-    source = save_tiny("BertForMaskedLM", tmp_path / "bert")
-    shutil.copy(smollm / "tokenizer.json", source)
-    write_json(
-        source / "tokenizer_config.json",
-        {"tokenizer_class": "TokenizersBackend", "mask_token": "<|im_end|>"},
-    )
-    fp8conv.quantize(source, tmp_path / "out")
-    assert 0 < fp8conv.verify(tmp_path / "out", source, logits=True).logits.kl < 0.05
 
 
 def test_inspect_folds_layers_and_works_without_a_manifest(tmp_path, source, out):
@@ -335,13 +316,16 @@ def test_a_bad_or_missing_kv_scale(tmp_path, source, shape, value):
     assert blamed(with_kv_scales(tmp_path, source, shape, damage)) == {K_SCALE}
 
 
-@pytest.mark.parametrize("command", [fp8conv.quantize, fp8conv.dequantize])
-def test_kv_scales_per_head_go_with_their_config(tmp_path, source, command):
+def test_kv_scales_per_head_go_with_their_config(tmp_path, source):
     folder = with_kv_scales(tmp_path, source, (2, 1, 1))
     assert blamed(folder, source) == set()
-    assert K_SCALE in command(folder, tmp_path / "out").left_out
-    assert K_SCALE not in load(tmp_path / "out")
-    assert "kv_cache_scheme" not in (tmp_path / "out/config.json").read_text()
+    assert K_SCALE in fp8conv.dequantize(folder, tmp_path / "plain").left_out
+    assert K_SCALE not in load(tmp_path / "plain")
+    assert "kv_cache_scheme" not in (tmp_path / "plain/config.json").read_text()
+
+    fp8conv.quantize(folder, tmp_path / "again")
+    assert torch.equal(load(tmp_path / "again")[K_SCALE], load(folder)[K_SCALE])
+    assert '"strategy": "attn_head"' in (tmp_path / "again/config.json").read_text()
 
 
 def drop(part):

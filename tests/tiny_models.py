@@ -1,15 +1,14 @@
 """Tiny random models of real architectures, saved by transformers itself."""
 
 import copy
+import json
 from pathlib import Path
 
 import torch
 import transformers
 from architectures import configs_in
 
-import fp8conv
-
-SAMPLE = Path(fp8conv.__file__).with_name("model") / "sample.txt"
+SAMPLE = Path(__file__).with_name("data") / "sample.txt"
 TEXT = {
     "hidden_size": 256,
     "intermediate_size": 384,
@@ -266,3 +265,15 @@ def output_of(model):
 def relative_error(name, converted, original):
     expected = output_of(load_whole(name, original))
     return ((output_of(load_whole(name, converted)) - expected).norm() / expected.norm()).item()
+
+
+def token_rows(rows=4, width=32):
+    return torch.randint(3, 300, (rows, width), generator=torch.Generator().manual_seed(2))
+
+
+def ids_file(folder, rows=None):
+    """For --text, so that a tiny model needs no tokenizer."""
+    rows = token_rows() if rows is None else rows
+    lines = [json.dumps({"input_ids": row}) + "\n" for row in rows.tolist()]
+    (folder / "ids.jsonl").write_text("".join(lines))
+    return folder / "ids.jsonl"

@@ -5,6 +5,7 @@ from collections.abc import Container
 
 LM_HEAD = "lm_head"
 _LANGUAGE_HEADS = (LM_HEAD, "embed_out")
+_KEY_LAYERS = ("k_proj", "qkv_proj", "query_key_value", "W_pack", "c_attn", "wqkv")
 _NUMBER = re.compile(r"\.\d+(?![^.])")
 
 # Loaders give these names to fused layers and to containers, whatever the checkpoint calls them.
@@ -45,6 +46,12 @@ def is_in_plain_decoder(module: str) -> bool:
 def is_in_multihead_attention(module: str, tensors: Container[str]) -> bool:
     parent, _, leaf = module.rpartition(".")
     return leaf == "out_proj" and f"{parent}.in_proj_weight" in tensors
+
+
+def attention_of(module: str) -> str | None:
+    """If a layer makes the keys of a KV cache, the attention module that it belongs to."""
+    parent, _, leaf = module.rpartition(".")
+    return parent if leaf in _KEY_LAYERS else None
 
 
 def is_latent_kv_projection(module: str) -> bool:

@@ -80,6 +80,18 @@ Exclude = Annotated[
     list[str] | None,
     typer.Option(metavar="GLOB", help="Do not copy these files of the source. May be repeated."),
 ]
+Text = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="FILE",
+        help="Text to run the model on: UTF-8, or JSON Lines with text, messages or input_ids. "
+        "May be repeated.",
+    ),
+]
+Tokens = Annotated[int | None, typer.Option(metavar="N", help="Run the model on so many tokens.")]
+Seed = Annotated[
+    int, typer.Option(metavar="N", help="For the text that the model writes if there is no --text.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
 Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Print nothing but problems.")]
 
@@ -127,6 +139,9 @@ def quantize(
     ] = None,
     dry_run: DryRun = False,
     min_sqnr: MinSqnr = None,
+    text: Text = None,
+    tokens: Tokens = None,
+    seed: Seed = 0,
     device: Device = "auto",
     workers: Workers = None,
     max_shard_size: ShardSize = None,
@@ -159,6 +174,9 @@ def quantize(
             recipe,
             target=target,
             min_sqnr=min_sqnr,
+            text=text,
+            tokens=tokens,
+            seed=seed,
             dry_run=dry_run,
             device=device,
             workers=workers,
@@ -182,9 +200,23 @@ def verify(
     ] = None,
     min_sqnr: MinSqnr = None,
     logits: Annotated[
-        bool, typer.Option("--logits", help="Also run both models and compare predictions.")
+        bool,
+        typer.Option(
+            "--logits", help="Also run both models, compare their outputs and rank the layers."
+        ),
     ] = False,
-    text: Annotated[str | None, typer.Option(metavar="FILE", help="The text for --logits.")] = None,
+    text: Text = None,
+    tokens: Tokens = None,
+    max_kl: Annotated[
+        float | None, typer.Option(metavar="X", help="Fail above this KL divergence; default 0.1.")
+    ] = None,
+    min_top1: Annotated[
+        float | None, typer.Option(metavar="X", help="Fail below this agreement; default 0.5.")
+    ] = None,
+    max_perplexity_ratio: Annotated[
+        float | None,
+        typer.Option(metavar="X", help="Fail above this times the source's; default 1.15."),
+    ] = None,
     device: Device = "auto",
     workers: Workers = None,
     revision: Revision = None,
@@ -209,6 +241,10 @@ def verify(
             min_sqnr=min_sqnr,
             logits=logits,
             text=text,
+            tokens=tokens,
+            max_kl=max_kl,
+            min_top1=min_top1,
+            max_perplexity_ratio=max_perplexity_ratio,
             device=device,
             workers=workers,
             revision=revision,
@@ -284,9 +320,9 @@ def inspect(path: Checkpoint, revision: Revision = None, json: Json = False) -> 
 def calibrate(
     source: Source,
     output: Annotated[str, typer.Argument(metavar="OUT", help="The .safetensors file to write.")],
-    text: Annotated[
-        str, typer.Option(metavar="FILE", help="UTF-8 text like what the model will see.")
-    ],
+    text: Text = None,
+    tokens: Tokens = None,
+    seed: Seed = 0,
     dtype: Annotated[
         str, typer.Option(metavar="TYPE", help="What activations become: e4m3 or int8.")
     ] = "e4m3",
@@ -302,11 +338,20 @@ def calibrate(
     Example:
       fp8conv calibrate ./model scales.safetensors --text sample.txt
     """
-    with session(json, quiet):
-        from fp8conv.model.calibrate import calibrate
+    with session(json, quiet) as progress:
+        from fp8conv.commands.calibrate import calibrate
 
         calibration = calibrate(
-            source, output, text, dtype=dtype, device=device, overwrite=overwrite, revision=revision
+            source,
+            output,
+            text,
+            tokens=tokens,
+            seed=seed,
+            dtype=dtype,
+            device=device,
+            overwrite=overwrite,
+            revision=revision,
+            progress=progress,
         )
     finish(calibration, json, quiet)
 

@@ -13,6 +13,7 @@ from msgspec import Struct
 
 from fp8conv.architectures.names import fold
 from fp8conv.cli.progress import size_text
+from fp8conv.cli.text import keep_rules
 from fp8conv.commands.inspect import describe_entries, fold_rows
 from fp8conv.commands.results import Described, Summary, Verdict, ranked
 from fp8conv.errors import InputError, MachineError
@@ -72,18 +73,24 @@ def _is_report_or_empty(path: Path) -> bool:
     return False
 
 
+def _decibels(error: float) -> float:
+    return -20 * math.log10(max(error, 1e-15))
+
+
 def heat_maps(tensors: dict[str, Described]) -> list[HeatMap]:
+    errors = {name: tensor.error.sqnr for name, tensor in tensors.items() if tensor.error}
+    return _maps({name: math.inf if sqnr is None else sqnr for name, sqnr in errors.items()})
+
+
+def _maps(decibels: dict[str, float]) -> list[HeatMap]:
     """One for each stack of layers. Experts, and the layers of a very deep model, share cells."""
     stacks = defaultdict(list)
-    for name, tensor in tensors.items():
-        if tensor.error:
-            match = _LAYERED.fullmatch(name.removesuffix(".weight"))
-            sqnr = math.inf if tensor.error.sqnr is None else tensor.error.sqnr
-            if match:
-                member = _Member(int(match["layer"]), fold(match["part"]), Cell(name, sqnr))
-                stacks[match["stack"] or "layers"].append(member)
-            else:
-                stacks["other"].append(_Member(0, fold(name), Cell(name, sqnr)))
+    for name, sqnr in decibels.items():
+        if match := _LAYERED.fullmatch(name.removesuffix(".weight")):
+            member = _Member(int(match["layer"]), fold(match["part"]), Cell(name, sqnr))
+            stacks[match["stack"] or "layers"].append(member)
+        else:
+            stacks["other"].append(_Member(0, fold(name), Cell(name, sqnr)))
     maps = []
     for title, members in sorted(stacks.items(), key=lambda item: -len(item[1]))[:MAX_MAPS]:
         layers = sorted({member.layer for member in members})
@@ -121,13 +128,26 @@ def write_report(result: Summary | Verdict, report: str) -> None:
     def shade(sqnr: float) -> int:
         return min(SHADES - 1, int(max(0, high - sqnr) / (high - low) * SHADES))
 
+    logits = result.logits if isinstance(result, Verdict) else None
+    layers = logits.layers if logits else []
+
+    def harm_shade(decibels: float) -> int:
+        """The darkest is the worst layer, and each lighter shade has half the squared error."""
+        worst_decibels = _decibels(layers[0].error)
+        return max(0, SHADES - 1 - int(min(decibels - worst_decibels, 99) / 3))
+
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    environment.filters |= {"size": size_text, "shade": shade, "number": "{:,}".format}
+    environment.filters |= {"size": size_text, "number": "{:,}".format}
     page = environment.from_string(Path(__file__).with_suffix(".html").read_text("utf-8")).render(
         summary=result if isinstance(result, Summary) else None,
         verdict=result if isinstance(result, Verdict) else None,
         tensors=tensors,
         maps=heat_maps(tensors),
+        shade_of=shade,
+        harm_shade=harm_shade,
+        logits=logits,
+        harm_maps=_maps({layer.name: _decibels(layer.error) for layer in layers}),
+        keep_rules=keep_rules(layers),
         worst=worst[:15],
         kept=sorted(
             (row for row in fold_rows(tensors) if not row.scheme), key=lambda row: -row.size

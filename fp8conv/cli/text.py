@@ -16,7 +16,7 @@ from fp8conv.commands.results import Summary, Verdict
 from fp8conv.dialects import TARGETS
 from fp8conv.errors import InputError, counted, printable, some
 from fp8conv.manifest.version1 import Manifest
-from fp8conv.model.results import Calibration
+from fp8conv.model.results import Calibration, LayerHarm, Logits
 from fp8conv.recipes.recipe import (
     DEFAULT_RECIPE,
     Recipe,
@@ -28,6 +28,7 @@ from fp8conv.runtime.devices import gpu_names
 from fp8conv.version import VERSION
 
 MAX_PROBLEMS = 50
+WORST_LAYERS = 5
 
 
 def result_text(result: Summary | Verdict | Inspection | Calibration) -> str:
@@ -142,14 +143,38 @@ def _verdict(verdict: Verdict) -> Iterator[str]:
         yield from _field("note", note)
     if verdict.worst:
         yield from _field("worst SQNR", f"{verdict.worst.sqnr:.1f} dB in {verdict.worst.name}")
-    if logits := verdict.logits:
-        yield from _field(
-            "logits",
-            f"KL {logits.kl:.4f}, top-1 agreement {logits.top1:.1%}, perplexity "
-            f"{logits.perplexity:.2f} against {logits.source_perplexity:.2f}, "
-            f"on {logits.tokens:,} tokens",
-        )
     yield from _field("time", f"{verdict.seconds:.2f} s on {verdict.device}")
+    if verdict.logits:
+        yield from _logits(verdict.logits)
+
+
+def _logits(logits: Logits) -> Iterator[str]:
+    figures = [f"KL {logits.kl:.4f}", f"top-1 agreement {logits.top1:.1%}"]
+    if logits.perplexity is not None:
+        figures.append(f"perplexity {logits.perplexity:.2f} against {logits.source_perplexity:.2f}")
+    if logits.cosine is not None:
+        figures.append(f"cosine {logits.cosine:.5f}")
+    method = f"{logits.kind}, {logits.tokens:,} tokens, on {logits.device}"
+    yield from _field("logits", f"{', '.join(figures)} ({method})")
+    for number, outlier in enumerate(logits.outliers[:3]):
+        text = f"{outlier.name}: {outlier.amax:g}, {outlier.ratio:,.0f}x its inputs' RMS"
+        yield from _field(" " if number else "outliers", f"{text}, in channel {outlier.channel}")
+    if logits.layers:
+        yield ""
+        yield "These layers hurt most. To keep one, put its rules first in the recipe:"
+        yield from keep_rules(logits.layers).splitlines()
+
+
+def keep_rules(layers: list[LayerHarm]) -> str:
+    """The worst few layers, as YAML."""
+    lines = ["rules:"]
+    for layer in layers[:WORST_LAYERS]:
+        lines.append(
+            f"  # {layer.share:.1%} of the error; keeping it adds {size_text(layer.keep_bytes)}"
+        )
+        for pattern in layer.keep:
+            lines.append(f"  - {{match: {msgspec.json.encode(pattern).decode()}, keep: true}}")
+    return "\n".join(lines)
 
 
 def _inspection(inspection: Inspection) -> Iterator[str]:
@@ -177,6 +202,11 @@ def _inspection(inspection: Inspection) -> Iterator[str]:
 def _calibration(calibration: Calibration) -> Iterator[str]:
     yield f"Calibrated {calibration.output}"
     yield from _field("scales", f"{calibration.scales:,}, from {calibration.tokens:,} tokens")
+    if calibration.unreached_experts:
+        experts = counted(calibration.unreached_experts, "expert")
+        yield from _field(
+            "note", f"No token reached {experts}; each got its layer's largest scale."
+        )
     yield from _field("recipe", f"activations: {{static: {calibration.output}}}")
 
 

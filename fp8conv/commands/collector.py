@@ -15,3 +15,15 @@ def paused_collector() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+@contextmanager
+def running_collector() -> Iterator[None]:
+    """For running a model within a pause. That does make garbage, which holds GPU memory."""
+    was_enabled = gc.isenabled()
+    gc.enable()
+    try:
+        yield
+    finally:
+        if not was_enabled:
+            gc.disable()

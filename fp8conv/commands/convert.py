@@ -10,15 +10,16 @@ from msgspec.structs import replace
 
 from fp8conv.checkpoint.side_files import Patterns
 from fp8conv.checkpoint.source import Checkpoint
-from fp8conv.commands.collector import paused_collector
+from fp8conv.commands.collector import paused_collector, running_collector
 from fp8conv.commands.results import Finding, Summary, ranked
 from fp8conv.dialects import TARGETS
 from fp8conv.dialects.reading import Contents, read_sound_contents
 from fp8conv.errors import CheckError, InputError, nearest, some
 from fp8conv.manifest.recipes import recorded_scheme
 from fp8conv.manifest.version1 import Manifest
+from fp8conv.model.text import TextFiles, TextOptions
 from fp8conv.output.destination import Destination
-from fp8conv.output.writing import Writing
+from fp8conv.output.writing import Writing, require_usable
 from fp8conv.plan.conversion import Conversion
 from fp8conv.plan.dequantize import plan_dequantize
 from fp8conv.plan.plan import Plan
@@ -54,6 +55,9 @@ def quantize(
     *,
     target: str | None = None,
     min_sqnr: float | None = None,
+    text: TextFiles = None,
+    tokens: int | None = None,
+    seed: int = 0,
     **options: Unpack[Options],
 ) -> Summary:
     """Quantize a checkpoint by a built-in recipe or a YAML file. Raises an `Fp8convError`."""
@@ -66,8 +70,25 @@ def quantize(
         loaded = replace(loaded, target=target.lower())
     require_number(min_sqnr)
 
+    data = TextOptions.checked(text, tokens, seed)
+    if data != TextOptions() and not loaded.needs_statistics:
+        raise InputError(
+            "--text, --tokens and --seed are for recipes with activations: static or kv_cache: fp8"
+        )
+
     def plan(checkpoint: Checkpoint, contents: Contents, place: Destination) -> Conversion:
-        return plan_quantize(checkpoint, contents, loaded, place.single_file is not None)
+        single_file = place.single_file is not None
+        # Planning first, without statistics, reports a wrong recipe before the model is run.
+        conversion = plan_quantize(checkpoint, contents, loaded, single_file)
+        if not loaded.needs_statistics or options.get("dry_run"):
+            return conversion
+        from fp8conv.model.statistics import measure_statistics
+
+        require_usable(place)
+        device, progress = options.get("device", "auto"), options.get("progress")
+        with running_collector():
+            statistics = measure_statistics(checkpoint, contents, data, device, progress)
+        return plan_quantize(checkpoint, contents, loaded, single_file, statistics)
 
     return _convert(source, destination, plan, min_sqnr, options)
 
@@ -198,7 +219,7 @@ def _summary(
         shards=len(plan.shards),
         resumed_shards=0,
         quantized=count,
-        kept=len(manifest.tensors) - count,
+        kept=sum(len(job.items) for job in conversion.jobs if job.sources) - count,
         kept_share=round(1 - converted_bytes / max(total_bytes, 1), 4),
         worst=worst[0] if worst else None,
         schemes={label: recorded_scheme(record) for label, record in manifest.schemes.items()},

@@ -1,22 +1,21 @@
 """verify checks that a checkpoint is whole, consistent and, given its source, close to that."""
 
-import os
 import time
 
 from fp8conv.checkpoint.source import Checkpoint
+from fp8conv.commands.checks.gates import Gates
 from fp8conv.commands.checks.verification import Verification
 from fp8conv.commands.collector import paused_collector
 from fp8conv.commands.convert import require_number
 from fp8conv.commands.inspect import describe
 from fp8conv.commands.results import Finding, Verdict, Worst, ranked_errors
+from fp8conv.dialects.reading import Opened
 from fp8conv.errors import CheckError, InputError
 from fp8conv.model.results import Logits
+from fp8conv.model.text import TextFiles, TextOptions
 from fp8conv.runtime.executor import Progress
 from fp8conv.runtime.opening import open_executor
 from fp8conv.storage.locate import PathOrUrl
-
-# A model is broken past any of these. Sound 8-bit conversions of small models reach a KL of 0.1.
-MAX_KL, MIN_TOP1, MAX_PERPLEXITY_RATIO = 0.5, 0.5, 1.5
 
 
 def verify(
@@ -25,7 +24,11 @@ def verify(
     *,
     min_sqnr: float | None = None,
     logits: bool = False,
-    text: str | os.PathLike[str] | None = None,
+    text: TextFiles = None,
+    tokens: int | None = None,
+    max_kl: float | None = None,
+    min_top1: float | None = None,
+    max_perplexity_ratio: float | None = None,
     device: str = "auto",
     workers: int | None = None,
     revision: str | None = None,
@@ -37,15 +40,22 @@ def verify(
     `revision` is that of `source` if one is given, else that of `path`.
     """
     require_number(min_sqnr)
-    if (logits and source is None) or (text and not logits):
-        raise InputError("--logits needs --source, and --text needs --logits")
+    data = TextOptions.checked(text, tokens)
+    gates = Gates(max_kl=max_kl, min_top1=min_top1, max_perplexity_ratio=max_perplexity_ratio)
+    if logits and source is None:
+        raise InputError("--logits needs --source")
+    if not logits and (data != TextOptions() or gates != Gates()):
+        raise InputError(
+            "--text, --tokens, --max-kl, --min-top1 and --max-perplexity-ratio need --logits"
+        )
     start = time.monotonic()
     with open_executor(device, workers, ray) as executor:
         with paused_collector():
             check = Verification(Checkpoint(path, None if source else revision))
             if min_sqnr is not None and source is None and check.manifest is None:
                 raise InputError("--min-sqnr needs --source, as there is no manifest with figures")
-            original = None if source is None else check.open_source(source, revision)
+            if source is not None:
+                check.open_source(source, revision)
         check.read(executor, progress)
         used = executor.describe()
 
@@ -55,7 +65,7 @@ def verify(
     worst = ranked_errors(check.errors)
     if min_sqnr is not None:
         _check_min_sqnr(check, worst, min_sqnr, measured=source is not None)
-    measured = _run_model(check, original, text, device) if logits and original else None
+    measured = _run_model(check, data, gates, device, progress) if logits else None
 
     problems = {problem.text: Finding(problem.name, problem.text) for problem in check.problems}
     return Verdict(
@@ -91,25 +101,31 @@ def _check_min_sqnr(
 
 
 def _run_model(
-    check: Verification, original: Checkpoint, text: str | os.PathLike[str] | None, device: str
+    check: Verification, text: TextOptions, gates: Gates, device: str, progress: Progress | None
 ) -> Logits | None:
-    from fp8conv.model.logits import compare_logits
-
     if any(problem.fatal for problem in check.problems):
         check.skipped["logits"] = "other checks failed"
         return None
+    if check.contents.declaration.scales_alone:
+        raise InputError(f"{check.checkpoint} holds only scales, so --logits has no model to run")
+    from fp8conv.model.logits import compare_outputs
+
+    assert check.source
+    name, subject = str(check.checkpoint), Opened(check.checkpoint, check.contents)
     try:
-        measured, how = compare_logits(check.checkpoint, check.contents, original, text, device)
+        comparison = compare_outputs(check.source, subject, check.unchanged, text, device, progress)
     except CheckError as failure:
-        check.fail(str(check.checkpoint), str(failure))
+        check.fail(name, str(failure))
         return None
-    check.checked.append(f"logits ({how})")
-    ratio = measured.perplexity / measured.source_perplexity
-    close = measured.kl <= MAX_KL and measured.top1 >= MIN_TOP1
-    if not (close and ratio <= MAX_PERPLEXITY_RATIO):
-        check.fail(
-            str(check.checkpoint),
-            f"is broken: KL {measured.kl:.3f}, top-1 agreement {measured.top1:.0%}, perplexity "
-            f"{measured.perplexity:.1f} against {measured.source_perplexity:.1f}",
-        )
-    return measured
+    logits, stock = comparison.logits, "transformers finds a place for every tensor"
+    if comparison.stock_skipped:
+        check.skipped[stock] = comparison.stock_skipped
+    else:
+        check.checked.append(stock)
+    if comparison.stock_problem:
+        check.fail(name, comparison.stock_problem)
+    rounded = f" (with {' and '.join(logits.rounded)} rounded)" if logits.rounded else ""
+    check.checked.append(f"logits{rounded}")
+    for failure_text in gates.failures(logits, check.contents):
+        check.fail(name, failure_text)
+    return logits

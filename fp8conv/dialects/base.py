@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import lru_cache
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn
 
 from msgspec import Struct
 
@@ -19,13 +19,17 @@ from fp8conv.recipes.recipe import Activations
 from fp8conv.recipes.scheme import Scheme
 
 Json = dict[str, Any]
+ONE_FP8_SCALE = Scheme(group="tensor")
+MX_ACTIVATIONS = Scheme(group=(1, 32), scale="e8m0")
 
 
 class DeclaredLayer(Struct, frozen=True, kw_only=True):
     """What a config says of one module. The stored scales' own dtype overrides the format's."""
 
     format: Format
-    static: bool = False  # It needs an input scale.
+    activations: Scheme | None = None  # How engines round its input, if they do.
+    static: bool = False  # That takes a stored input scale.
+    asymmetric_activations: bool = False
     exact_scale_shape: bool = False  # Loaders need the scales as a grid, not merely as many.
     shape: Shape | None = None  # Of the values, where that of the codes may differ.
     smoothed: bool = False
@@ -41,7 +45,9 @@ class Declaration(Struct, kw_only=True):
     scale_leaves: tuple[str, ...] = ("weight_scale",)
     markers: frozenset[str] = frozenset()  # Tensors that describe the checkpoint, not the model.
     scales_alone: bool = False
-    kv_scales: bool = False  # Each attention layer has them.
+    kv_cache: Scheme | None = None  # How engines round the keys and values, if they do.
+    kv_scales: bool = False  # Each attention layer must have scales for that.
+    for_transformers: bool = False  # Stock transformers is meant to load it.
     skips_head: bool = False  # Loaders leave the head alone, whatever `layer` says.
 
 
@@ -73,6 +79,7 @@ class Layers(Struct, kw_only=True):
     moved: list[str]  # The unquantized ones that loaders may know under another prefix.
     kept_stacks: list[str]  # Tails of the names of experts that stay stacked.
     activations: Activations
+    kv_scales: Literal["tensor", "head"] | None  # What each scale of the KV cache covers.
     dtype: str  # What most of the quantized weights had.
     is_called_in_parts: bool  # Its usual callers never call the whole model.
 
@@ -88,6 +95,7 @@ class Target(Dialect):
     scale_leaf = "weight_scale"
     scalar_shape: Shape = (1, 1)  # Of a single scale for a whole tensor.
     for_engines = False  # Its loaders need a config.json, fuse layers and split them over GPUs.
+    kv_scales: tuple[str, ...] = ()  # What a scale of the KV cache may cover: "tensor" or "head".
     any_shape_recipe = "fp8-channel"  # What to suggest when most weights' shapes do not fit.
 
     @abstractmethod
@@ -130,6 +138,10 @@ class Target(Dialect):
 
     def input_scale(self, name: str) -> Output:
         return Output(sibling(name, "input_scale"), "F32", self.scalar_shape)
+
+    def kv_scale_name(self, attention: str, letter: str) -> str:
+        """`letter` is k for the keys' scale, and v for the values'."""
+        return f"{attention}.{letter}_scale"
 
     def configs(self, config: Json, layers: Layers) -> dict[str, Json]:
         """The JSON files to write, given the model's config without any quantization."""

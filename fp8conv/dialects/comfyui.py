@@ -22,7 +22,7 @@ from fp8conv.dialects.base import (
 from fp8conv.errors import InputError
 from fp8conv.formats.format import MX_GROUP, PER_ROW, PER_TENSOR, Format, ScaleLevel, Size
 from fp8conv.formats.types import E4M3, E5M2, E8M0, F32, INT8, POW2, TILES_128X4
-from fp8conv.recipes.recipe import Activations, Static
+from fp8conv.recipes.recipe import Activations, is_static
 from fp8conv.recipes.scheme import Scheme
 
 _METADATA_KEY, _MARKER, _SENTINEL = "_quantization_metadata", "comfy_quant", "scaled_fp8"
@@ -93,7 +93,7 @@ class ComfyUi(Target):
                 "it supports e4m3, e5m2 or int8 per tensor, int8 per row, and MXFP8 with "
                 f"scale_layout: 128x4 (see the recipes {self.name}-fp8 and {self.name}-mxfp8)"
             )
-        if isinstance(activations, Static) and not name.startswith("float8"):
+        if is_static(activations) and not name.startswith("float8"):
             return "static activations are supported only with per-tensor FP8"
         return None
 

@@ -36,7 +36,7 @@ from fp8conv.formats.format import (
     ScaleLevel,
 )
 from fp8conv.formats.types import E4M3, E8M0, INT8, UNSIGNED_IN_INT32
-from fp8conv.recipes.recipe import Activations, Static
+from fp8conv.recipes.recipe import Activations, is_static
 from fp8conv.recipes.scheme import ScaleName, Scheme
 
 _PACK_QUANTIZED, _MXFP8_QUANTIZED = "pack-quantized", "mxfp8-quantized"
@@ -46,6 +46,7 @@ _SCALE_NAMES: dict[str, ScaleName] = {"BF16": "bf16", "F16": "f16", "F32": "f32"
 class CompressedTensors(EngineTarget):
     name = "compressed-tensors"
     scalar_shape = (1,)
+    kv_scales = ("tensor", "head")
     must_ignore_tied_head = True
 
     def read(self, checkpoint: Checkpoint, quantization: Json) -> Declaration | None:
@@ -55,15 +56,20 @@ class CompressedTensors(EngineTarget):
         is_sparse = (config.sparsity_config or {}).get("format", "dense") != "dense"
         if config.transform_config or is_sparse:
             unreadable("rotated or stored sparse")
-        kv_scales = config.kv_cache_scheme is not None and not config.kv_cache_scheme.dynamic
+        kv_cache = config.kv_cache_scheme
         return Declaration(
-            dialect=self, label=self.name, layer=_layer_finder(config), kv_scales=kv_scales
+            dialect=self,
+            label=self.name,
+            layer=_layer_finder(config),
+            kv_cache=_activation_scheme(kv_cache),
+            kv_scales=kv_cache is not None and not kv_cache.dynamic,
+            for_transformers=True,
         )
 
     def unsupported_reason(
         self, scheme: Scheme, activations: Activations, for_experts: bool
     ) -> str | None:
-        format, static = scheme.format, isinstance(activations, Static)
+        format, static = scheme.format, is_static(activations)
         if format.element not in (E4M3, INT8) or not is_plain(scheme):
             return "it supports only e4m3 and int8, with linear scales, no padding and no smoothing"
         if format.is_mxfp8:
@@ -127,6 +133,10 @@ class CompressedTensors(EngineTarget):
         # With it, transformers takes one scheme for all layers. Engines pass over it.
         if layers.is_called_in_parts and len(groups) == 1:
             config["dequantize"] = True
+        if layers.kv_scales:
+            strategy = "attn_head" if layers.kv_scales == "head" else "tensor"
+            common = {"num_bits": 8, "type": "float", "symmetric": True, "dynamic": False}
+            config["kv_cache_scheme"] = common | {"strategy": strategy}
         patterns = ignore_patterns(with_renames(layers.moved), layers.kept_stacks, quantized)
         return config | {"config_groups": groups, "ignore": layers.kept + patterns}
 
@@ -164,7 +174,7 @@ def _supported_groups(format: Format, activations: Activations, for_experts: boo
         if activations == "none":
             return [PER_ROW, Group(1, 32), Group(1, 64), Group(1, 128)]
         return [PER_ROW] if for_experts else [PER_ROW, PER_TENSOR]
-    if isinstance(activations, Static):
+    if is_static(activations):
         return [PER_TENSOR] if for_experts else [PER_ROW, PER_TENSOR]
     return [PER_ROW, PER_TENSOR, BLOCK]
 
@@ -184,7 +194,7 @@ def _config_group(scheme: Scheme, layers: Layers) -> Json:
         weights = {"strategy": "channel" if group == PER_ROW else "tensor"}
     else:
         weights = {"strategy": "group", "group_size": group.cols}
-    static = isinstance(layers.activations, Static)
+    static = is_static(layers.activations)
     # vLLM's experts take per-tensor weights only with per-tensor activations.
     if static or (group == PER_TENSOR and expert_schemes(layers)):
         inputs = {"strategy": "tensor"}
@@ -217,6 +227,7 @@ class _Arguments(Struct):
     block_structure: tuple[int, int] | str | None = None
     dynamic: bool | str = False
     actorder: str | bool | None = None
+    scale_dtype: str | None = None
 
 
 class _ConfigGroup(Struct):
@@ -279,8 +290,25 @@ def _declared(group: _ConfigGroup, format_name: str | None) -> DeclaredLayer | N
     )
     if format_name == _MXFP8_QUANTIZED and (format.element, format.group) == (E4M3, MX_GROUP):
         format = MXFP8
-    static = inputs is not None and not inputs.dynamic
-    return DeclaredLayer(format=format, static=static, exact_scale_shape=True)
+    return DeclaredLayer(
+        format=format,
+        activations=_activation_scheme(inputs),
+        static=inputs is not None and not inputs.dynamic,
+        asymmetric_activations=inputs is not None and not inputs.symmetric,
+        exact_scale_shape=True,
+    )
+
+
+def _activation_scheme(arguments: _Arguments | None) -> Scheme | None:
+    if arguments is None or arguments.num_bits != 8:
+        return None
+    scheme = Scheme(dtype="int8" if arguments.type == "int" else "e4m3", group="tensor")
+    if arguments.strategy == "token":
+        return replace(scheme, group="row")
+    if arguments.strategy == "group" and arguments.group_size:
+        scale = "e8m0" if arguments.scale_dtype == "torch.uint8" else "f32"
+        return replace(scheme, group=(1, arguments.group_size), scale=scale)
+    return scheme
 
 
 def _scale_group(weights: _Arguments) -> Group:

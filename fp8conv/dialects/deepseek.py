@@ -7,7 +7,16 @@ from msgspec import Struct
 
 from fp8conv.architectures.names import LM_HEAD
 from fp8conv.checkpoint.source import Checkpoint
-from fp8conv.dialects.base import Declaration, DeclaredLayer, Json, Layers, is_plain, quant_method
+from fp8conv.dialects.base import (
+    MX_ACTIVATIONS,
+    ONE_FP8_SCALE,
+    Declaration,
+    DeclaredLayer,
+    Json,
+    Layers,
+    is_plain,
+    quant_method,
+)
 from fp8conv.dialects.engines import EngineTarget
 from fp8conv.errors import InputError
 from fp8conv.formats.format import BLOCK, FP8_PER_TENSOR, MXFP8, Format, Group, ScaleLevel, Size
@@ -22,6 +31,7 @@ class _Config(Struct):
     weight_block_size: tuple[int, int] | None = None
     activation_scheme: str | None = None
     scale_fmt: str | None = None
+    kv_cache_quant_algo: str | None = None
     ignored_layers: list[str] | None = None
     modules_to_not_convert: list[str] | None = None
 
@@ -43,6 +53,7 @@ class _IgnoreList:
 class DeepSeek(EngineTarget):
     name = "deepseek"
     scale_leaf = "weight_scale_inv"  # It multiplies the codes, despite its name.
+    kv_scales = ("tensor",)
 
     def read(self, checkpoint: Checkpoint, quantization: Json) -> Declaration | None:
         method = quant_method(quantization)
@@ -52,14 +63,22 @@ class DeepSeek(EngineTarget):
         static = config.activation_scheme == "static"
         leaves = ("weight_scale", "weight_scale_inv")
         if method == "mxfp8":
-            layer = DeclaredLayer(format=MXFP8, exact_scale_shape=True)
+            layer = DeclaredLayer(format=MXFP8, activations=MX_ACTIVATIONS, exact_scale_shape=True)
         elif config.weight_block_size:
             scale_type = POW2 if config.scale_fmt == "ue8m0" else F32
             format = Format(E4M3, ScaleLevel(Group.checked(*config.weight_block_size), scale_type))
-            layer = DeclaredLayer(format=format, static=static, exact_scale_shape=True)
+            inputs = Scheme(group=(1, format.group.cols), scale="f32")
+            if scale_type == POW2:
+                inputs = Scheme(group=(1, format.group.cols), scale="pow2")
+            layer = DeclaredLayer(
+                format=format,
+                activations=ONE_FP8_SCALE if static else inputs,
+                static=static,
+                exact_scale_shape=True,
+            )
             leaves = ("weight_scale_inv", "scale")
         else:
-            layer = DeclaredLayer(format=FP8_PER_TENSOR, static=static)
+            layer = DeclaredLayer(format=FP8_PER_TENSOR, activations=ONE_FP8_SCALE, static=static)
 
         # vLLM reads the first list and transformers the second, so a module must be in both.
         given = (config.ignored_layers, config.modules_to_not_convert)
@@ -69,7 +88,13 @@ class DeepSeek(EngineTarget):
             return None if lists and all(each.matches(module) for each in lists) else layer
 
         return Declaration(
-            dialect=self, label=method, layer=find, scale_leaves=leaves, skips_head=not lists
+            dialect=self,
+            label=method,
+            layer=find,
+            scale_leaves=leaves,
+            kv_cache=ONE_FP8_SCALE if config.kv_cache_quant_algo == "FP8" else None,
+            skips_head=not lists,
+            for_transformers=layer.format.group == BLOCK,
         )
 
     def unsupported_reason(
@@ -99,4 +124,6 @@ class DeepSeek(EngineTarget):
         }
         if POW2 in scale_types:
             config["scale_fmt"] = "ue8m0"
+        if layers.kv_scales:  # SGLang needs this. vLLM waits for its user's --kv-cache-dtype fp8.
+            config["kv_cache_quant_algo"] = "FP8"
         return config | {"modules_to_not_convert": layers.kept, "ignored_layers": layers.kept}

@@ -10,6 +10,8 @@ from msgspec import Struct
 from fp8conv.checkpoint.files import read_json
 from fp8conv.checkpoint.source import Checkpoint
 from fp8conv.dialects.base import (
+    MX_ACTIVATIONS,
+    ONE_FP8_SCALE,
     Declaration,
     DeclaredLayer,
     Dialect,
@@ -19,18 +21,23 @@ from fp8conv.dialects.base import (
 )
 from fp8conv.formats.format import BLOCK, FP8_PER_TENSOR, MXFP8, PER_ROW, Format, ScaleLevel
 from fp8conv.formats.types import E4M3
+from fp8conv.recipes.scheme import Scheme
 
 _CONFIG_FILE = "hf_quant_config.json"
 _ALGORITHMS = {
-    "FP8": DeclaredLayer(format=FP8_PER_TENSOR, static=True),
-    "FP8_PER_CHANNEL_PER_TOKEN": DeclaredLayer(format=Format(E4M3, ScaleLevel(PER_ROW))),
+    "FP8": DeclaredLayer(format=FP8_PER_TENSOR, activations=ONE_FP8_SCALE, static=True),
+    "FP8_PER_CHANNEL_PER_TOKEN": DeclaredLayer(
+        format=Format(E4M3, ScaleLevel(PER_ROW)), activations=Scheme(group="row")
+    ),
     "FP8_PB_WO": DeclaredLayer(format=Format(E4M3, ScaleLevel(BLOCK))),
-    "MXFP8": DeclaredLayer(format=MXFP8),
+    "MXFP8": DeclaredLayer(format=MXFP8, activations=MX_ACTIVATIONS),
 }
 
 
 class _Config(Struct):
     quant_algo: str | None = None
+    kv_cache_quant_algo: str | None = None
+    kv_cache_scheme: Json | str | None = None
     exclude_modules: list[str] | None = None
     ignore: list[str] | None = None
     quantized_layers: dict[str, "_Config"] | None = None
@@ -49,7 +56,9 @@ class ModelOpt(Dialect):
         config = msgspec.convert(quantization.get("quantization", quantization), _Config)
         is_mixed = config.quant_algo == "MIXED_PRECISION"
         find = _mixed_finder(config) if is_mixed else _uniform_finder(config)
-        return Declaration(dialect=self, label=self.name, layer=find)
+        has_fp8_cache = config.kv_cache_quant_algo == "FP8" or config.kv_cache_scheme is not None
+        kv_cache = ONE_FP8_SCALE if has_fp8_cache else None
+        return Declaration(dialect=self, label=self.name, layer=find, kv_cache=kv_cache)
 
 
 def _declared(algorithm: str | None) -> DeclaredLayer | None:

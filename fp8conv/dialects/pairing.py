@@ -19,9 +19,9 @@ from fp8conv.formats.types import BF16, E8M0, ELEMENTS, F16, F32, INT8, POW2
 
 _ELEMENTS = {element.dtype: element for element in ELEMENTS.values()}
 _SCALE_TYPES = {"F32": F32, "BF16": BF16, "F16": F16, "F8_E8M0": E8M0, "U8": E8M0}
-_INPUT_SCALES = ("input_scale", "activation_scale", "scale_input")
+INPUT_SCALES = ("input_scale", "activation_scale", "scale_input")
 _ZERO_POINTS = ("weight_zero_point", "input_zero_point")
-_EXTRAS = (*_INPUT_SCALES, *_ZERO_POINTS, "weight_shape", "comfy_quant", "output_scale")
+_EXTRAS = (*INPUT_SCALES, *_ZERO_POINTS, "weight_shape", "comfy_quant", "output_scale")
 _SHAPE_LAYOUTS = {8: "<2i", 16: "<2q"}  # Of a `weight_shape` tensor, by its size.
 
 
@@ -126,7 +126,7 @@ class Pairing:
         wanted = sibling(name, leaves[0])
         if scales.name != wanted and scales not in self._siblings(name, leaves):
             self._complain(scales.name, f"must be named {wanted} in this dialect", fatal=False)
-        if layer.static and not self._siblings(name, _INPUT_SCALES):
+        if layer.static and not self._siblings(name, INPUT_SCALES):
             self._complain(name, "has static activations but no input scale", fatal=False)
         smoothing = self._smoothing(name, shape[-1]) if layer.smoothed else None
         encoding = Encoding(format, {"codes": codes, "scales": scales}, smoothing, tuple(extras))

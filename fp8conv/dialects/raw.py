@@ -7,12 +7,20 @@ transformers, and its config has a method of its own, which stops vLLM.
 from fp8conv.checkpoint.files import CONFIG
 from fp8conv.checkpoint.source import Checkpoint
 from fp8conv.checkpoint.weights import module_of
-from fp8conv.dialects.base import Declaration, DeclaredLayer, Json, Layers, Target, quant_method
+from fp8conv.dialects.base import (
+    ONE_FP8_SCALE,
+    Declaration,
+    DeclaredLayer,
+    Json,
+    Layers,
+    Target,
+    quant_method,
+)
 from fp8conv.dialects.config import QUANTIZATION_CONFIG
+from fp8conv.dialects.kv_scales import is_kv_scale
 from fp8conv.errors import InputError
 from fp8conv.manifest.files import read_manifest
 from fp8conv.manifest.recipes import recorded_scheme
-from fp8conv.manifest.version1 import StaticRecord
 from fp8conv.recipes.recipe import Activations
 from fp8conv.recipes.scheme import Scheme
 
@@ -24,6 +32,7 @@ class Raw(Target):
     name = "raw"
     metadata = (*Target.metadata, (_METHOD, "raw"))
     metadata_keys = (_METHOD,)
+    kv_scales = ("tensor", "head")
     takes_any_tensor = True
 
     def read(self, checkpoint: Checkpoint, quantization: Json) -> Declaration | None:
@@ -33,11 +42,15 @@ class Raw(Target):
             raise InputError("raw output cannot be read without its manifest; put that beside it")
         manifest = read_manifest(checkpoint.manifest_file)
         recipe = manifest.recipe
-        static = recipe is not None and isinstance(recipe.activations, StaticRecord)
+        static = recipe is not None and recipe.activations not in ("dynamic", "none")
         schemes = {label: recorded_scheme(record) for label, record in manifest.schemes.items()}
         layers = {
             module_of(name): DeclaredLayer(
                 format=schemes[entry.scheme].format,
+                # No engine runs this dialect, so only stored scales say how inputs are rounded.
+                activations=Scheme(dtype=schemes[entry.scheme].dtype, group="tensor")
+                if static
+                else None,
                 static=static and not name.endswith(COLUMNWISE_SUFFIX),
                 shape=entry.shape,
                 smoothed=schemes[entry.scheme].smoothing is not None,
@@ -48,7 +61,11 @@ class Raw(Target):
         }
         scales_alone = recipe is not None and recipe.output == "scales"
         return Declaration(
-            dialect=self, label=self.name, layer=layers.get, scales_alone=scales_alone
+            dialect=self,
+            label=self.name,
+            layer=layers.get,
+            scales_alone=scales_alone,
+            kv_cache=ONE_FP8_SCALE if any(map(is_kv_scale, checkpoint.tensors.values())) else None,
         )
 
     def shard_stem(self, source: Checkpoint) -> str:

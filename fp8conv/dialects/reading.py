@@ -1,7 +1,7 @@
 """Reads a checkpoint of any dialect as a list of weights."""
 
-import math
 import re
+from typing import NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -12,11 +12,11 @@ from fp8conv.checkpoint.weights import Weight, plain_weight
 from fp8conv.dialects import DIALECTS
 from fp8conv.dialects.base import Declaration, quant_method, unreadable
 from fp8conv.dialects.config import find_quantization
+from fp8conv.dialects.kv_scales import is_kv_scale
 from fp8conv.dialects.pairing import Pairing
 from fp8conv.dialects.plain import PLAIN
 from fp8conv.errors import InputError
 
-_KV_SCALES = (".kv_scale", *(f".{x}_{leaf}" for x in "qkv" for leaf in ("scale", "zero_point")))
 _WEIGHT_SCALES = (".weight_scale", ".weight_scale_inv", ".scale_weight", "_proj_scale_inv")
 # Tensors by which the formats that fp8conv does not read give themselves away.
 _FOREIGN = (
@@ -37,8 +37,13 @@ _FOREIGN = (
 class Contents(Struct):
     declaration: Declaration
     weights: dict[str, Weight]  # In file order.
-    dropped: list[Tensor]  # Markers and scales of the KV cache, which mean nothing once decoded.
+    dropped: list[Tensor]  # Markers and scales of the KV cache, which are no weights.
     quantized: bool
+
+
+class Opened(NamedTuple):
+    checkpoint: Checkpoint
+    contents: Contents
 
 
 def read_contents(checkpoint: Checkpoint) -> Contents:
@@ -59,14 +64,6 @@ def read_sound_contents(checkpoint: Checkpoint) -> Contents:
     contents = read_contents(checkpoint)
     checkpoint.require_sound()
     return contents
-
-
-def is_kv_scale(tensor: Tensor) -> bool:
-    """Whether it scales the KV cache, by one number or by one for each head."""
-    if not tensor.name.endswith(_KV_SCALES):
-        return False
-    is_per_head = len(tensor.shape) == 3 and tensor.shape[1:] == (1, 1)
-    return is_per_head or math.prod(tensor.shape) == 1
 
 
 def _declaration(checkpoint: Checkpoint) -> Declaration:

@@ -12,10 +12,11 @@ from torch import Tensor
 from fp8conv.checkpoint.header import Shape, same_but_for_ones
 from fp8conv.errors import InputError
 from fp8conv.formats.format import Format, Group
+from fp8conv.formats.method import Method
 from fp8conv.formats.reference import SCALE_DTYPES
 from fp8conv.formats.types import E8M0, LINEAR
-from fp8conv.kernels.codec import Addresses
-from fp8conv.kernels.torch_workspace import DTYPE_NAMES, TorchWorkspace
+from fp8conv.kernels.codec import Addresses, EncodeRequest, decode, encode
+from fp8conv.kernels.torch_workspace import DTYPE_NAMES, TorchWorkspace, in_memory
 from fp8conv.kernels.workspace import Matrix
 
 
@@ -81,3 +82,16 @@ class Stack:
 @lru_cache(maxsize=1024)
 def stack_of(shape: Shape, format: Format, joinable: bool = True) -> Stack:
     return Stack(tuple(shape), format, joinable)
+
+
+def round_trip(x: Tensor, format: Format, method: Method) -> Tensor:
+    """`x` rounded as one matrix, whose rows lie along its last dimension."""
+    workspace, values = TorchWorkspace(x.device), in_memory(x)
+    rows, cols, dtype = x.numel() // x.shape[-1], x.shape[-1], DTYPE_NAMES[x.dtype]
+    ranges = format.byte_ranges(range(rows), cols)
+    parts = {part: workspace.scratch(each.size) for part, each in ranges.items()}
+    rounded, report = torch.empty_like(values), workspace.new_status().address
+    source = Matrix(values.data_ptr(), rows, cols, dtype)
+    encode(workspace, EncodeRequest(source, format, method, parts, report, measure=False))
+    decode(workspace, format, parts, Matrix(rounded.data_ptr(), rows, cols, dtype), report)
+    return rounded

@@ -37,12 +37,13 @@ class StaticRecord(Struct, frozen=True):
     static: str
 
 
-class RecipeRecord(Struct, frozen=True, kw_only=True):
+class RecipeRecord(Struct, frozen=True, kw_only=True, omit_defaults=True):
     target: str
     scheme: SchemeRecord
     output: str
     activations: str | StaticRecord
     rules: tuple[RuleRecord, ...]
+    kv_cache: str = "source"
 
 
 class ErrorFigures(Struct, frozen=True, gc=False):

@@ -1,1 +1,1 @@
-"""The two features that run a model, through transformers: calibration and logit checks."""
+"""Runs a model in torch, a block at a time: for statistics, and for comparing its outputs."""

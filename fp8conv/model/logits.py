@@ -1,103 +1,132 @@
-"""Runs a checkpoint and its source on the same text, and compares their predictions."""
+"""Runs a checkpoint and its source on the same tokens, and compares their outputs."""
 
-import math
-import os
-from importlib.util import find_spec
-from pathlib import Path
+from contextlib import closing
+from typing import NamedTuple
 
 import torch
 
-from fp8conv.architectures.experts import is_expert
-from fp8conv.checkpoint.source import Checkpoint
-from fp8conv.dialects.reading import Contents, read_contents
-from fp8conv.errors import CheckError, first_line, missing_extra, some
-from fp8conv.formats.format import BLOCK
-from fp8conv.model.loading import (
-    as_folder,
-    batches,
-    forward,
-    load_model,
-    model_dtype,
-    read_text,
-    running,
-    torch_device,
-)
+from fp8conv.dialects.reading import Opened
+from fp8conv.errors import CheckError, InputError, some
+from fp8conv.model.inputs import InputWatch
+from fp8conv.model.layered import OUTSIDE, LayeredModel, run_dtype
+from fp8conv.model.libraries import running
+from fp8conv.model.ranking import Ranking
+from fp8conv.model.reader import WeightReader, choose_device
 from fp8conv.model.results import Logits
+from fp8conv.model.rounding import round_as_engines_do
+from fp8conv.model.runner import BlockCall, run_in_step, with_largest_batches
+from fp8conv.model.stock import require_stock_loading, why_not_for_transformers
+from fp8conv.model.tasks import Task, make_batches, task_for
+from fp8conv.model.text import TextOptions, built_in_documents, read_documents
+from fp8conv.model.tokens import Tokens, Window
+from fp8conv.runtime.executor import Progress
 
-MAX_TOKENS = 4096
-
-
-def needs_decoding(contents: Contents) -> bool:
-    """Whether transformers would fail on, or misread, a checkpoint that is right."""
-    dialect = contents.declaration.label
-    if dialect == "compressed-tensors" and not find_spec("compressed_tensors"):
-        raise missing_extra("loading compressed-tensors", "transformers")
-    for weight in contents.weights.values():
-        if weight.encoding:
-            block = weight.encoding.format.group == BLOCK
-            ragged = block and any(size % 128 for size in weight.shape)
-            if (
-                ragged
-                or is_expert(weight.name)
-                or not (dialect == "compressed-tensors" or (dialect == "fp8" and block))
-            ):
-                return True
-    return False
+DEFAULT_TOKENS = {"cuda": 16_384, "cpu": 4096}
+RANKING_TOKENS = {"cuda": 4096, "cpu": 1024}  # Ranking runs each block once for each of its layers.
 
 
-def compare_logits(
-    checkpoint: Checkpoint,
-    contents: Contents,
-    source: Checkpoint,
-    text: str | os.PathLike[str] | None,
-    device: str,
-) -> tuple[Logits, str]:
-    """The figures, and how the checkpoint was loaded. Raises `CheckError` if it does not load."""
-    content, device = (
-        read_text(text or Path(__file__).with_name("sample.txt")),
-        torch_device(device),
-    )
-    dtype = model_dtype(source, device)
-    with as_folder(source, read_contents(source).quantized) as folder, running(source):
-        model, sound = load_model(folder, device, dtype)
-        work = batches(folder, model, content, MAX_TOKENS)
-        expected = [forward(model, inputs).logits[0].cpu()[wanted >= 0] for inputs, wanted in work]
-        del model
+class Comparison(NamedTuple):
+    logits: Logits
+    stock_problem: str | None  # Why stock transformers would not load the checkpoint whole.
+    stock_skipped: str | None  # Why that was not checked.
 
-    # On a GPU, transformers would fetch a kernel for this dialect.
-    decoded = needs_decoding(contents) or (device != "cpu" and contents.declaration.label == "fp8")
-    # compressed-tensors decodes MXFP8 to bf16, whatever the model's dtype.
-    mx = any(w.encoding and w.encoding.format.is_mxfp8 for w in contents.weights.values())
-    with as_folder(checkpoint, decoded) as folder, running(checkpoint):
+
+def compare_outputs(
+    source: Opened,
+    subject: Opened,
+    unchanged: set[str],
+    text: TextOptions,
+    device_name: str,
+    progress: Progress | None,
+) -> Comparison:
+    """`unchanged` names the tensors that are known to equal the source's.
+
+    Raises `CheckError` if the source runs and the checkpoint does not.
+    """
+    device = choose_device(device_name)
+    dtype = run_dtype(source.checkpoint, device)
+    remote = source.checkpoint.store.remote or subject.checkpoint.store.remote
+    with closing(WeightReader(device, remote)) as reader, running(source.checkpoint):
+        original = LayeredModel(*source, reader, dtype)
+        original.require_complete()
+        tokens = Tokens(source.checkpoint)
+        task = task_for(original, tokens)
+        files = [read_documents(file) for file in text.files] or [iter(built_in_documents())]
+        windows = tokens.windows(files, text.tokens or DEFAULT_TOKENS[device.type], task.width)
+
         try:
-            model, loading = load_model(
-                folder, device, torch.bfloat16 if mx and not decoded else dtype
-            )
-            found = [forward(model, inputs).logits[0].cpu()[wanted >= 0] for inputs, wanted in work]
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:
-            raise CheckError(f"does not run in transformers: {first_line(error)}") from error
-    if missing := {*loading["missing_keys"]} - {*sound["missing_keys"]}:
-        raise CheckError(f"loads in transformers without {some(sorted(missing))}")
+            with running(subject.checkpoint):
+                quantized = LayeredModel(*subject, reader, dtype)
+        except InputError as error:
+            raise CheckError(f"does not run: {error}") from error
+        if missing := quantized.mapping.needed_but_missing():
+            raise CheckError(f"loads in transformers without {some(missing)}")
+        skipped, problem = why_not_for_transformers(quantized), None
+        if skipped is None:
+            try:
+                require_stock_loading(quantized)
+            except CheckError as error:
+                problem = str(error)
+        logits = _measure(original, quantized, unchanged, task, windows, progress)
+    logits.device = str(device)
+    if device.type == "cuda":
+        logits.device += f" ({torch.cuda.get_device_name(device)})"
+    return Comparison(logits, problem, skipped)
 
-    totals, count = torch.zeros(4, dtype=torch.float64), 0
-    for ours, theirs, (_, wanted) in zip(found, expected, work, strict=True):
-        q, p, tokens = (
-            ours.float().log_softmax(-1),
-            theirs.float().log_softmax(-1),
-            wanted[wanted >= 0, None],
+
+def _measure(
+    original: LayeredModel,
+    quantized: LayeredModel,
+    unchanged: set[str],
+    task: Task,
+    windows: list[Window],
+    progress: Progress | None,
+) -> Logits:
+    inputs, rounded = InputWatch(original), round_as_engines_do(quantized)
+    original.hold(OUTSIDE, original.load(OUTSIDE))
+    # The embedding and the head are the largest tensors, and are usually the same in both.
+    shared = {
+        name: tensor
+        for name, tensor in original.held[OUTSIDE].items()
+        if (weights := quantized.weights_of(name)) and all(w.name in unchanged for w in weights)
+    }
+    quantized.hold(OUTSIDE, quantized.load(OUTSIDE, shared))
+    examples = task.examples(windows)
+    matrices = (w for w in quantized.contents.weights.values() if len(w.shape) > 1)
+    changed = {weight.name for weight in matrices if weight.name not in unchanged}
+
+    def attempt(batch_tokens: int) -> Logits:
+        task.reset()
+        inputs.reset()
+        batches, ranking = (
+            make_batches(examples, batch_tokens),
+            Ranking(original, quantized, changed),
         )
-        divergence = torch.where(p > -math.inf, p.exp() * (p - q), 0)
-        figures = (
-            divergence,
-            q.argmax(-1) == p.argmax(-1),
-            -q.gather(1, tokens),
-            -p.gather(1, tokens),
-        )
-        totals += torch.stack([figure.sum().double() for figure in figures])
-        count += len(tokens)
-    means = totals / count
-    kl, top1, perplexity, source_perplexity = *means[:2].tolist(), *means[2:].exp().tolist()
-    how = "dequantized first" if decoded else "as transformers loads it"
-    return Logits(count, kl, top1, perplexity, source_perplexity), how
+        probed, left = set(), RANKING_TOKENS[original.device.type]
+        for number, batch in enumerate(batches):
+            if left > 0:
+                probed.add(number)
+                left -= batch.inputs["input_ids"].numel()
+
+        def probe(number: int, call: BlockCall) -> None:
+            if number in probed:
+                inputs.paused = True
+                try:
+                    ranking.probe(call)
+                finally:
+                    inputs.paused = False
+
+        with running(original.checkpoint):
+            run_in_step(
+                [original, quantized],
+                [batch.inputs for batch in batches],
+                lambda number, outputs: task.add(batches[number], *outputs),
+                progress,
+                probe,
+            )
+        logits = task.result(tokens=sum(map(len, windows)))
+        logits.rounded, logits.layers = rounded, ranking.result()
+        logits.outliers = inputs.outliers(ranking.names_by_parameter())
+        return logits
+
+    return with_largest_batches(original, attempt)

@@ -77,9 +77,7 @@ class Writing:
         destination, present = self.destination, self._others_files()
         manifest_file = self.store.file(destination.manifest_name)
         if manifest_file is None:
-            if present:
-                state = "would replace" if destination.single_file else "is not empty: it holds"
-                raise destination.refusal(present, state)
+            _require_empty(destination, present)
             return {}
         try:
             old = read_manifest(manifest_file)
@@ -220,6 +218,19 @@ class Writing:
         for file in self.files:
             if file.name not in finished:
                 self.work.delete(file.name)
+
+
+def require_usable(destination: Destination) -> None:
+    """A quick check that needs no plan, for use before any long work."""
+    is_ours = destination.store.occupied(destination.manifest_name)
+    if not is_ours and not WorkFolder(destination).exists():
+        _require_empty(destination, destination.present())
+
+
+def _require_empty(destination: Destination, present: set[str]) -> None:
+    if present:
+        state = "would replace" if destination.single_file else "is not empty: it holds"
+        raise destination.refusal(present, state)
 
 
 def _old_files(old: Manifest, present: set[str], intact: dict[str, File]) -> OldFiles:

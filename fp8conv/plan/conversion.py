@@ -20,4 +20,5 @@ class Conversion(Struct, kw_only=True):
     copies_side_files: bool = True
     tensor_parallel: list[int] | None = None
     notes: list[str] = []
+    carried: set[str] = set()  # Tensors of the source that are no weights, and yet live on.
     side_inputs: SideInputs = field(default_factory=SideInputs)

@@ -32,13 +32,13 @@ def plan_dequantize(source: Checkpoint, contents: Contents, dtype: str) -> Conve
     configs = {}
     if source.config is not None:
         configs[CONFIG] = with_dtype(without_quantization(source.config), CONFIG_DTYPES[dtype])
-    jobs = _plain_jobs(contents.weights, Family(source.config), dtype.upper())
+    jobs = plain_jobs(contents.weights, Family(source.config), dtype.upper())
     return Conversion(
         operation="dequantize", dialect=PLAIN, jobs=jobs, configs=configs, dtype=dtype
     )
 
 
-def _plain_jobs(weights: dict[str, Weight], family: Family, dtype: str) -> list[Job]:
+def plain_jobs(weights: dict[str, Weight], family: Family, dtype: str) -> list[Job]:
     """Experts are stacked again if transformers loads the unquantized model in no other form."""
     restacks = "transposed" in family.stack_forms or family.never_split
     layers: dict[str, _Singles] = defaultdict(dict)

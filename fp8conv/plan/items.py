@@ -12,6 +12,7 @@ from fp8conv.dialects.raw import COLUMNWISE_SUFFIX, RAW
 from fp8conv.errors import InputError
 from fp8conv.formats.format import Format
 from fp8conv.formats.method import FromFile, Method
+from fp8conv.formats.types import Element
 from fp8conv.plan.decisions import Decision
 from fp8conv.plan.jobs import Item, Job, cast, plain_job
 from fp8conv.plan.operations import (
@@ -24,6 +25,7 @@ from fp8conv.plan.operations import (
 )
 from fp8conv.plan.side_inputs import SideInputs
 from fp8conv.plan.sources import Derived, Source, whole
+from fp8conv.plan.statistics import Statistics, as_float32, scale_for
 from fp8conv.plan.values import (
     Smoothed,
     Values,
@@ -31,15 +33,15 @@ from fp8conv.plan.values import (
     in_file,
     smoothed,
 )
-from fp8conv.recipes.recipe import Recipe, Static
+from fp8conv.recipes.recipe import Recipe, Static, is_static
 from fp8conv.recipes.scheme import Scheme
 
 MAX_VALUES_IN_ROW_OF_GROUPS = 64 << 20  # They must be in memory together.
 
 
 class JobBuilder:
-    def __init__(self, recipe: Recipe, target: Target) -> None:
-        self._recipe, self._target = recipe, target
+    def __init__(self, recipe: Recipe, target: Target, statistics: Statistics | None) -> None:
+        self._recipe, self._target, self._statistics = recipe, target, statistics
         self._shared: dict[str, SharedAmax] = {}
         self._stored_format = cache(lambda s: target.stored_format(s, recipe.activations))
         self.side_inputs = SideInputs()
@@ -119,11 +121,19 @@ class JobBuilder:
             for leaf, tensor in (("shift", vectors.shift), ("smooth", vectors.smooth)):
                 output = Output(sibling(name, leaf), "F32", (matrices[0].cols,))
                 operations.append(Constant(Floats(tensor), output))
-        if isinstance(activations, Static) and not is_copy:
-            path, module = activations.static, module_of(name)
-            scale = self.side_inputs.activation_scale(path, module, format.element)
+        if is_static(activations) and not is_copy:
+            scale = as_float32(self._input_scale(derived, format.element))
+            self.side_inputs.add_to_checksum(scale)
             operations.append(Constant(scale, self._target.input_scale(name)))
         return Item(name, shape, tuple(operations), scheme)
+
+    def _input_scale(self, derived: Derived, element: Element) -> float:
+        activations = self._recipe.activations
+        if isinstance(activations, Static):
+            module = module_of(derived.name)
+            return self.side_inputs.activation_scale(activations.static, module, element)
+        amax = self._statistics.input_amax[derived.source_name] if self._statistics else 0.0
+        return scale_for(amax, element)
 
     def _matrices(self, derived: Derived, scheme: Scheme) -> tuple[Values, ...]:
         """The values that the scheme's kernels take."""

@@ -62,6 +62,7 @@ def layers_of(
         moved=moved,
         kept_stacks=kept_stacks,
         activations=activations,
+        kv_scales=None,
         dtype=model_dtype(decisions),
         is_called_in_parts=_is_called_in_parts(family, has_modules_json),
     )

@@ -46,7 +46,8 @@ class Plan:
         self._stem = conversion.dialect.shard_stem(source)
         self._scheme_labels = _scheme_labels(conversion.jobs)
         self.shards = self._lay_out(max_shard_size)
-        self.left_out = {tensor.name: SOURCE_QUANTIZATION for tensor in contents.dropped}
+        dropped = [t.name for t in contents.dropped if t.name not in conversion.carried]
+        self.left_out = dict.fromkeys(dropped, SOURCE_QUANTIZATION)
         self._copied = self._choose_side_files(patterns)
         self.side_files = [
             Shard(name=file.name, jobs=[copy_job(as_bytes(file))], data_bytes=file.size)
@@ -120,7 +121,7 @@ class Plan:
             )
             for output in item.outputs
         }
-        source = job.sources[0].name
+        source = job.sources[0].name if job.sources else item.name
         return Entry(
             shape=item.shape,
             stored=stored,

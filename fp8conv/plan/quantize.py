@@ -1,5 +1,6 @@
 """The jobs and the config of a quantization."""
 
+from fp8conv.architectures.experts import is_expert
 from fp8conv.architectures.families import Family
 from fp8conv.architectures.parallel import tensor_parallel_sizes
 from fp8conv.checkpoint.files import CONFIG
@@ -11,26 +12,35 @@ from fp8conv.dialects.config import without_quantization
 from fp8conv.dialects.plain import PLAIN
 from fp8conv.dialects.raw import RAW
 from fp8conv.dialects.reading import Contents
+from fp8conv.errors import counted
 from fp8conv.plan.conversion import Conversion
+from fp8conv.plan.decisions import Decision
 from fp8conv.plan.items import JobBuilder
 from fp8conv.plan.jobs import Job
+from fp8conv.plan.kv_cache import kv_scales
 from fp8conv.plan.layers import is_split, layer_kinds, layers_of, splits_stacks
 from fp8conv.plan.selection import select
 from fp8conv.plan.sources import split_stack
+from fp8conv.plan.statistics import Statistics, as_float32
 from fp8conv.recipes.recipe import Recipe
 
 _REQUANTIZED = "The source is quantized, so the error is measured against the decoded source."
 
 
 def plan_quantize(
-    source: Checkpoint, contents: Contents, recipe: Recipe, single_file: bool
+    source: Checkpoint,
+    contents: Contents,
+    recipe: Recipe,
+    single_file: bool,
+    statistics: Statistics | None = None,
 ) -> Conversion:
+    """Without statistics, each scale that needs them is 1, which does for a dry run."""
     target, family, weights = _target(source, recipe), Family(source.config), contents.weights
     if recipe.output == "quantized":
         target.require_loadable(source, single_file)
     decisions = select(weights, family, recipe, target)
 
-    builder, jobs = JobBuilder(recipe, target), list[Job]()
+    builder, jobs = JobBuilder(recipe, target, statistics), list[Job]()
     # Rounded values go into a plain checkpoint, whose tensors keep their names and shapes.
     stacks_are_split = recipe.output != "fake" and splits_stacks(decisions, family)
     for decision in decisions:
@@ -43,19 +53,29 @@ def plan_quantize(
         else:
             jobs.append(builder.job(decision))
 
+    kv = kv_scales(contents, decisions, family, recipe, target, statistics)
+    for values in kv.values.values():
+        builder.side_inputs.add_to_checksum(as_float32(*values))
+
     conversion = Conversion(
         operation="quantize",
         dialect=PLAIN,
-        jobs=jobs,
+        jobs=jobs + kv.jobs(),
         configs={} if source.config is None else {CONFIG: without_quantization(source.config)},
         recipe=recipe,
         notes=[_REQUANTIZED] if contents.quantized else [],
+        carried=kv.carried,
         side_inputs=builder.side_inputs,
     )
+    if kv.carried:
+        conversion.notes.append("The source's scales for the KV cache were carried over.")
+    if statistics:
+        conversion.notes.append(_statistics_note(statistics, decisions, recipe))
     if recipe.output == "scales":
         conversion.dialect, conversion.configs, conversion.copies_side_files = RAW, {}, False
     elif recipe.output == "quantized":
         layers = layers_of(decisions, family, recipe.activations, SENTENCE_MODULES in source.files)
+        layers.kv_scales = kv.covers
         conversion.dialect = target
         conversion.notes += target.notes(layers)
         if conversion.configs:
@@ -63,6 +83,22 @@ def plan_quantize(
         if target.for_engines:
             conversion.tensor_parallel = tensor_parallel_sizes(layer_kinds(decisions), family)
     return conversion
+
+
+def _statistics_note(statistics: Statistics, decisions: list[Decision], recipe: Recipe) -> str:
+    note = f"Scales were measured on {statistics.tokens:,} tokens."
+    if recipe.activations != "static":
+        return note
+    names = [d.weight.name for d in decisions if d.scheme and not is_expert(d.module)]
+    layers = sum(name in statistics.unreached_weights for name in names)
+    unreached = [counted(layers, "layer")] if layers else []
+    if statistics.unreached_experts:
+        unreached.append(counted(statistics.unreached_experts, "expert"))
+    if unreached:
+        note += (
+            f" No token reached {' and '.join(unreached)}; each got the largest scale of its kind."
+        )
+    return note
 
 
 def _target(source: Checkpoint, recipe: Recipe) -> Target:

@@ -1,7 +1,6 @@
 """The files that a recipe names: given scales, smoothing vectors and activation scales."""
 
 import math
-import struct
 from pathlib import Path
 
 from msgspec import Struct
@@ -46,15 +45,16 @@ class SideInputs:
             smooth=self._find(path, (f"{module}.smooth",), (cols,), positive=True),
         )
 
-    def activation_scale(self, path: str, module: str, element: Element) -> bytes:
+    def activation_scale(self, path: str, module: str, element: Element) -> float:
         """The scale for activations of this type. calibrate says which type its scales are for."""
         tensor = self._find(path, (f"{module}.input_scale", module), (), positive=True)
         scale, metadata = Floats(tensor).array().item(), self._files[path].metadata
         if metadata.get("producer") == CALIBRATION_PRODUCER and metadata.get("dtype") in ELEMENTS:
             scale *= ELEMENTS[metadata["dtype"]].largest / element.largest
-        data = struct.pack("<f", min(scale, _LARGEST))
+        return float(min(scale, _LARGEST))
+
+    def add_to_checksum(self, data: bytes) -> None:
         self.checksum = crc32(data, self.checksum)
-        return data
 
     def _open(self, path: str) -> _SideFile:
         if path not in self._files:

@@ -13,6 +13,7 @@ class Derived(Struct, frozen=True, gc=False):
 
     name: str
     shape: Shape
+    source_name: str
     origin: Weight | Values  # All of a weight of the source, or a part of one of its matrices.
 
     @property
@@ -29,7 +30,7 @@ class Source(Struct, frozen=True, gc=False):
 
 
 def whole(weight: Weight) -> Source:
-    return Source(weight, (Derived(weight.name, weight.shape, weight),))
+    return Source(weight, (Derived(weight.name, weight.shape, weight.name, weight),))
 
 
 def split_stack(stack: Weight, is_transposed: bool) -> list[Source]:
@@ -39,7 +40,9 @@ def split_stack(stack: Weight, is_transposed: bool) -> list[Source]:
     for expert, matrix in enumerate(stack.matrices()):
         values = transposed(values_of(matrix)) if is_transposed else values_of(matrix)
         derived = [
-            Derived(f"{module}.weight", shape, row_slice(values, i * size.rows, size.rows))
+            Derived(
+                f"{module}.weight", shape, stack.name, row_slice(values, i * size.rows, size.rows)
+            )
             for i, module in enumerate(experts.single_modules(stack, expert))
         ]
         sources.append(Source(matrix, tuple(derived)))

@@ -23,7 +23,12 @@ class Static(Struct, frozen=True, forbid_unknown_fields=True):
     static: str
 
 
-Activations = Literal["dynamic", "none"] | Static
+Activations = Literal["dynamic", "static", "none"] | Static  # "static" is measured in the run.
+KvCache = Literal["source", "fp8", "none"]  # "source" carries over any scales that the source has.
+
+
+def is_static(activations: Activations) -> bool:
+    return activations == "static" or isinstance(activations, Static)
 
 
 class Rule(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
@@ -46,6 +51,16 @@ class Recipe(Struct, frozen=True, forbid_unknown_fields=True):
     output: Literal["quantized", "fake", "scales"] = "quantized"
     activations: Activations = "dynamic"
     rules: tuple[Rule, ...] = ()
+    kv_cache: KvCache = "source"
+
+    def __post_init__(self) -> None:
+        if self.needs_statistics and self.output != "quantized":
+            raise ValueError("`activations: static` and `kv_cache: fp8` need `output: quantized`")
+
+    @property
+    def needs_statistics(self) -> bool:
+        """Whether the model must be run on text before it can be converted."""
+        return self.activations == "static" or self.kv_cache == "fp8"
 
 
 def built_in_recipes() -> dict[str, Path]:

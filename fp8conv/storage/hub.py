@@ -102,11 +102,6 @@ class HubStore(Store):
     def file(self, name: str) -> File | None:
         return self._listing.get(name)
 
-    def download(self, names: list[str]) -> str:
-        """The folder in the cache that holds these files."""
-        with self._asking():
-            return hub.snapshot_download(self.model, revision=self.revision, allow_patterns=names)
-
     def _in_cache(self, file: File) -> File | None:
         if file.name not in self._cached:
             path = hub.try_to_load_from_cache(self.model, file.name, revision=self.revision)

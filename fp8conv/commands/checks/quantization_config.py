@@ -10,6 +10,7 @@ from fp8conv.checkpoint.header import FLOATS
 from fp8conv.checkpoint.source import Checkpoint, Problem
 from fp8conv.checkpoint.weights import Weight, module_of
 from fp8conv.dialects.base import Declaration
+from fp8conv.dialects.kv_scales import find_kv_scale
 from fp8conv.dialects.reading import Contents
 
 
@@ -92,5 +93,5 @@ def _missing_kv_scales(
             continue  # Calibration does not run the layers of multi-token prediction.
         for part in "kv":
             name = f"{attention}.{part}_scale"
-            if name not in tensors and f"{attention}.{part}_proj.{part}_scale" not in tensors:
+            if find_kv_scale(tensors, attention, part) is None:
                 yield Problem(name, f"{name} is missing", fatal=False)

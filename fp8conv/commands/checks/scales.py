@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from fp8conv.checkpoint.floats import Floats
 from fp8conv.checkpoint.header import FLOATS, Tensor
 from fp8conv.checkpoint.source import Checkpoint, Problem, in_parallel
-from fp8conv.dialects.reading import Contents, is_kv_scale
+from fp8conv.dialects.kv_scales import is_kv_scale
+from fp8conv.dialects.reading import Contents
 
 
 def other_scales(checkpoint: Checkpoint, contents: Contents) -> list[Tensor]:

@@ -15,7 +15,7 @@ from fp8conv.commands.checks.methods import ForeignMethod, declared_method
 from fp8conv.commands.checks.quantization_config import check_quantization_config
 from fp8conv.commands.checks.scales import check_scales, other_scales
 from fp8conv.dialects.plain import PLAIN
-from fp8conv.dialects.reading import Contents, read_contents, read_sound_contents
+from fp8conv.dialects.reading import Contents, Opened, read_contents, read_sound_contents
 from fp8conv.errors import InputError
 from fp8conv.kernels.report import Report
 from fp8conv.manifest.files import manifest_or_problem
@@ -43,6 +43,8 @@ class Verification:
         self.skipped = {AGAINST_SOURCE: "no --source"}
         self.notes = list(inventory.notes_on_secrets(checkpoint))
         self.errors: dict[str, ErrorFigures | None] = {}
+        self.source: Opened | None = None
+        self.unchanged: set[str] = set()  # The tensors that were found to equal the source's.
         self._source_jobs: list[Job] = []
         self._method, self._rescaled = ForeignMethod(), 0
         self.manifest = manifest_or_problem(checkpoint)
@@ -122,7 +124,7 @@ class Verification:
         elif self.family.settings.language_number("vocab_size"):
             self.skipped[what] = "its layout is not known"
 
-    def open_source(self, source: PathOrUrl, revision: str | None) -> Checkpoint:
+    def open_source(self, source: PathOrUrl, revision: str | None) -> None:
         manifest = self.manifest
         if manifest and revision is None and manifest.source.name == str(source):
             revision = manifest.source.revision  # The commit that was converted.
@@ -152,7 +154,7 @@ class Verification:
             label += " (decoded)" if contents.quantized else ""
         self.checked.append(label)
         del self.skipped[AGAINST_SOURCE]
-        return original
+        self.source = Opened(original, contents)
 
     def read(self, executor: Executor, progress: Progress | None) -> None:
         """Read each byte that some check needs, once."""
@@ -178,7 +180,9 @@ class Verification:
         for name, crc in expected.items():
             if name not in checkpoint.tensors:
                 self.fail(name, "is missing")
-            elif sums[name] != crc and not self._may_be_rescaled(name):
+            elif sums[name] == crc:
+                self.unchanged.add(name)
+            elif not self._may_be_rescaled(name):
                 self.fail(name, "differs from what the source gives", fatal=False)
         if self._rescaled:
             what = f"{AGAINST_SOURCE} in {self._rescaled:,} tensors"

@@ -1,0 +1,158 @@
+"""Sends all batches through one block before the next is loaded.
+
+Each batch's forward pass is the model's own code, run as a coroutine that pauses as it enters a
+block. So memory holds a block or two and the hidden states, whatever the model's depth or kind.
+"""
+
+import gc
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from itertools import pairwise
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+
+from fp8conv.model.layered import OUTSIDE, LayeredModel, Parameters
+from fp8conv.model.libraries import OutOfGpuMemory, greenlet, running
+from fp8conv.runtime.executor import Progress
+
+T = TypeVar("T")
+MIN_BATCH_TOKENS = 512
+MAX_LOGITS_IN_BATCH = 1 << 28
+
+
+class BlockCall(NamedTuple):
+    block: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+class _Pass(greenlet.greenlet):
+    """One batch on its way through one model."""
+
+    def __init__(self, model: LayeredModel, inputs: dict[str, Any]) -> None:
+        super().__init__(self._forward)
+        self._model, self._inputs = model, inputs
+        self.waiting: BlockCall | None = None
+        self.output: Any = None
+
+    def _forward(self) -> None:
+        inputs = {key: tensor.to(self._model.device) for key, tensor in self._inputs.items()}
+        options = {"use_cache": False} if self._model.model.can_generate() else {}
+        self.output = self._model.model(**inputs, **options)
+
+    def advance(self) -> None:
+        """Run until the next block, or to the end."""
+        if not self.dead:
+            with running(self._model.checkpoint):
+                self.switch()
+
+
+def _pause(block: str, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    current = greenlet.getcurrent()
+    if isinstance(current, _Pass):
+        current.waiting = BlockCall(block, args, kwargs)
+        assert current.parent is not None
+        current.parent.switch()
+        current.waiting = None
+
+
+class _Loader:
+    """Keeps a model's wanted blocks in memory, and reads the next one meanwhile."""
+
+    def __init__(self, model: LayeredModel, pool: ThreadPoolExecutor) -> None:
+        self._model, self._pool = model, pool
+        self._next_of = dict(pairwise(model.blocks))
+        self._coming: dict[str, Future[Parameters]] = {}
+
+    def release_all_but(self, wanted: set[str]) -> None:
+        for block in self._model.held.keys() - wanted - {OUTSIDE}:
+            self._model.release(block)
+
+    def hold(self, wanted: set[str]) -> None:
+        for block in sorted(wanted - self._model.held.keys()):
+            with running(self._model.checkpoint):
+                coming = self._coming.pop(block, None)
+                self._model.hold(block, coming.result() if coming else self._model.load(block))
+        self._coming.clear()
+
+    def read_ahead(self, wanted: set[str]) -> None:
+        for block in filter(None, map(self._next_of.get, wanted)):
+            if _has_room(self._model.device, self._model.bytes_of(block)):
+                self._coming[block] = self._pool.submit(self._model.load, block)
+
+
+def _has_room(device: torch.device, size: int) -> bool:
+    """Reading ahead must leave most of the free memory to the blocks that are running."""
+    if device.type != "cuda":
+        return size < 2 << 30
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return 4 * size < torch.cuda.mem_get_info(device)[0] + cached
+
+
+def run_in_step(
+    models: list[LayeredModel],
+    batches: list[dict[str, Any]],
+    on_outputs: Callable[[int, list[Any]], None],
+    progress: Progress | None,
+    before_block: Callable[[int, BlockCall], None] | None = None,
+) -> None:
+    """Run each model on each batch. Every model must hold what lies outside its blocks.
+
+    `on_outputs` gets a batch's number and each model's output. `before_block` gets a batch's number
+    and the first model's call, while all the models hold that block.
+    """
+    hooks = [
+        module.register_forward_pre_hook(partial(_pause, name), with_kwargs=True)
+        for model in models
+        for name, module in model.blocks.items()
+    ]
+    passes = {i: [_Pass(model, inputs) for model in models] for i, inputs in enumerate(batches)}
+    total, done = sum(map(models[0].bytes_of, models[0].blocks)), 0
+    pool = ThreadPoolExecutor(1)
+    loaders = [_Loader(model, pool) for model in models]
+    try:
+        while passes:
+            by_model = zip(*passes.values(), strict=True)
+            wanted = [{each.waiting.block for each in own if each.waiting} for own in by_model]
+            for step in (_Loader.release_all_but, _Loader.hold, _Loader.read_ahead):
+                for loader, blocks in zip(loaders, wanted, strict=True):
+                    step(loader, blocks)
+            for number in list(passes):
+                row = passes[number]
+                if before_block and row[0].waiting:
+                    before_block(number, row[0].waiting)
+                for each in row:
+                    each.advance()
+                if all(each.dead for each in row):
+                    on_outputs(number, [each.output for each in passes.pop(number)])
+                    for each in row:
+                        each.output = None
+            done += sum(map(models[0].bytes_of, wanted[0]))
+            if progress:
+                progress(min(done, total) if passes else total, total)
+    finally:
+        pool.shutdown()
+        for row in passes.values():
+            for each in filter(None, row):  # A greenlet is true while it is under way.
+                each.throw()
+        for hook in hooks:
+            hook.remove()
+        for loader in loaders:
+            loader.release_all_but(set())
+
+
+def with_largest_batches(model: LayeredModel, attempt: Callable[[int], T]) -> T:
+    """Call `attempt` with a number of tokens for each batch, and with fewer if memory runs out."""
+    vocabulary = model.family.settings.number("vocab_size") or 1
+    size = 4096 if model.device.type == "cuda" else 1024
+    size = max(MIN_BATCH_TOKENS, min(size, MAX_LOGITS_IN_BATCH // vocabulary))
+    while size > MIN_BATCH_TOKENS:
+        try:
+            return attempt(size)
+        except OutOfGpuMemory:
+            size //= 2
+        gc.collect()  # The error's frames held the tensors.
+        torch.cuda.empty_cache()
+    return attempt(MIN_BATCH_TOKENS)
