@@ -17,6 +17,7 @@ import pytest
 from bench import servers
 from checkpoints import COMMAND, LLAMA, STACKED, UP, flip_bit, model_tensors, run, save, snapshot
 from tensors import weights
+from tiny_models import ids_file, save_tiny
 
 import fp8conv
 from fp8conv import CheckError, InputError, MachineError
@@ -100,6 +101,16 @@ def test_every_command_gives_the_same_bytes_as_on_disk(
     bucket.proxy.requests.clear()
     assert fp8conv.quantize(remote, bucket.url("out"), recipe, **SMALL).status == "up to date"
     assert {method for method, _ in bucket.proxy.requests} <= {"GET", "HEAD"}
+
+
+def test_a_model_runs_from_a_bucket_as_from_disk(tmp_path, bucket):
+    source = save_tiny("MixtralForCausalLM", tmp_path / "tiny")
+    fp8conv.quantize(source, tmp_path / "out")
+    remote = bucket.upload(tmp_path / "out", "out"), bucket.upload(source, "in")
+    options = {"logits": True, "text": ids_file(tmp_path)}
+    expected = fp8conv.verify(tmp_path / "out", source, **options).logits
+    assert expected.kl > 0
+    assert fp8conv.verify(*remote, **options).logits == expected
 
 
 def test_stacked_experts_are_read_once_and_headers_alone_suffice_to_plan(tmp_path, bucket):

@@ -112,8 +112,11 @@ def test_the_same_text_is_up_to_date_and_other_text_is_not(tmp_path):
     assert snapshot(tmp_path / "out") == before
 
 
-def test_without_text_the_model_writes_its_own_from_the_seed(tmp_path, device):
-    source, recipe = save_tiny(LLAMA, tmp_path / "in"), recipe_file(tmp_path, **STATIC)
+@pytest.mark.parametrize(
+    "family", [LLAMA, "Qwen3NextForCausalLM", "Gemma3ForConditionalGeneration"]
+)
+def test_without_text_the_model_writes_its_own_from_the_seed(tmp_path, family, device):
+    source, recipe = save_tiny(family, tmp_path / "in"), recipe_file(tmp_path, **STATIC)
     for name, seed in (("a", 1), ("b", 1), ("c", 2)):
         fp8conv.quantize(source, tmp_path / name, recipe, tokens=32, seed=seed, device=device)
     assert scales_in(tmp_path / "a") == scales_in(tmp_path / "b") != scales_in(tmp_path / "c")

@@ -31,16 +31,17 @@ def sample_windows(model: LayeredModel, count: int, seed: int) -> list[Window]:
         model.hold(block, model.load(block))
     first_token = start[0] if isinstance(start, list) else start
     width = min(WIDTH, count, getattr(config, "max_position_embeddings", None) or WIDTH)
-    generator, windows = torch.Generator(model.device).manual_seed(seed), list[Window]()
-    while (left := math.ceil(count / width) - len(windows)) > 0:
-        rows = min(left, MAX_SEQUENCES_AT_ONCE)
-        tokens = torch.full((rows, 1), first_token, device=model.device)
-        cache = transformers.DynamicCache(config=model.model.config)
-        while tokens.shape[1] < width:
-            output = model.model(input_ids=tokens[:, -1:], past_key_values=cache, use_cache=True)
-            chances = output.logits[:, -1].float().softmax(-1)
-            tokens = torch.cat([tokens, chances.multinomial(1, generator=generator)], dim=1)
-        windows += tokens.tolist()
+    # These settings replace the model's, so that no sequence ends early or loses its rare tokens.
+    model.model.generation_config = transformers.GenerationConfig(
+        do_sample=True, top_k=0, max_new_tokens=width - 1, use_cache=True
+    )
+    windows: list[Window] = []
+    with torch.random.fork_rng([model.device] if model.device.type == "cuda" else []):
+        torch.manual_seed(seed)
+        while (left := math.ceil(count / width) - len(windows)) > 0:
+            rows = min(left, MAX_SEQUENCES_AT_ONCE)
+            tokens = torch.full((rows, 1), first_token, device=model.device)
+            windows += model.model.generate(tokens, attention_mask=torch.ones_like(tokens)).tolist()
     for block in [*model.blocks, OUTSIDE]:
         model.release(block)
     del windows[-1][count - width * (len(windows) - 1) :]

@@ -14,6 +14,7 @@ OnInput = Callable[[Tensor, int | None], Tensor]
 # It gets keys or values, as [batch, heads, tokens, size], and the letter k or v.
 OnCache = Callable[[Tensor, str], Tensor]
 
+_CACHE_ARGUMENTS = ("cache", "past_key_values", "layer_past")  # By family and by release.
 _PRODUCTS = {
     torch.nn.functional.linear,
     torch.bmm,
@@ -72,9 +73,7 @@ def watch_cache(attention: Any, on_cache: OnCache) -> bool:
     """
     forward = inspect.unwrap(type(attention).forward)
     parameters = inspect.signature(forward).parameters
-    argument = next(
-        (name for name in ("past_key_values", "layer_past") if name in parameters), None
-    )
+    argument = next((name for name in _CACHE_ARGUMENTS if name in parameters), None)
     if argument is None or "update" not in forward.__code__.co_names:
         return False
     tap = _CacheTap(on_cache)

@@ -26,6 +26,7 @@ from fp8conv.storage.base import LOCK, WORK_SUFFIX, File, WritableStore
 from fp8conv.version import VERSION
 
 RETRIES = 3
+GRACE_TIMEOUT = 2  # Seconds.
 CANCEL_TIMEOUT = 60  # Seconds. Only a task on a node that is lost takes so long to be killed.
 CORES_PER_TASK = 4  # Writes to one file take turns, so more threads on a shard gain little.
 
@@ -231,7 +232,12 @@ class RayExecutor(Executor):
                 if progress:
                     progress(done, sum(sizes.values()))
         finally:
-            for reference in pending:
-                ray.cancel(reference, force=True)
             if pending:  # None may write after the caller has tidied up.
-                ray.wait(list(pending), num_returns=len(pending), timeout=CANCEL_TIMEOUT)
+                self._stop(list(pending))
+
+    def _stop(self, tasks: list[Any]) -> None:
+        # Ray can abort this process if a task ends just as it is cancelled, so short ones may end.
+        _, unfinished = self._ray.wait(tasks, num_returns=len(tasks), timeout=GRACE_TIMEOUT)
+        for task in unfinished:
+            self._ray.cancel(task, force=True)
+        self._ray.wait(tasks, num_returns=len(tasks), timeout=CANCEL_TIMEOUT)
