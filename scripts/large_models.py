@@ -16,6 +16,7 @@ from pathlib import Path
 import synthetic
 
 COMMAND = [sys.executable, "-P", "-m", "fp8conv"]
+RUNS = 3
 
 
 def write_llama(layers: int, folder: Path) -> None:
@@ -111,7 +112,9 @@ def main(tokenizer: str, folder: str, *kinds: str) -> None:
         for file in Path(tokenizer).glob("tokenizer*"):
             shutil.copy(file, source)
         quantize(source, out, "fp8-channel")
-        print(f"{kind}: {time_verify(source, out)}", flush=True)
+        os.sync()  # So that writing them to the disk does not go on during the runs.
+        for _ in range(RUNS):
+            print(f"{kind}: {time_verify(source, out)}", flush=True)
         shutil.rmtree(source)
         shutil.rmtree(out)
 
