@@ -406,6 +406,7 @@ def main() -> None:
         traceback.print_exc()
         status = MACHINE_FAILED
     if "torch" in sys.modules or "ray" in sys.modules:  # They have processes and files to tidy.
+        gc.freeze()  # Otherwise Python spends over a second searching their objects for garbage.
         sys.exit(status)
     for stream in filter(None, (sys.stdout, sys.stderr)):
         try:
