@@ -57,6 +57,11 @@ def single_modules(stack: Weight, expert: int) -> list[str]:
     return [f"{experts}.{expert}.{projection}" for projection in projections]
 
 
+def all_single_modules(stack: Weight) -> list[str]:
+    """The modules that a whole stack becomes."""
+    return [module for expert in range(stack.shape[0]) for module in single_modules(stack, expert)]
+
+
 def single_size(stack: Weight, transposed: bool) -> Size:
     """The [out, in] of each of those modules. A transposed stack has [in, out] matrices."""
     _, rows, cols = stack.shape

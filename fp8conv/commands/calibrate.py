@@ -73,8 +73,7 @@ def _input_scales(contents: Contents, statistics: Statistics, element: Element) 
     for name, weight in contents.weights.items():
         modules = [module_of(name)] if len(weight.shape) == 2 else []
         if experts.is_stack(weight):
-            numbers = range(weight.shape[0])
-            modules = [module for i in numbers for module in experts.single_modules(weight, i)]
+            modules = experts.all_single_modules(weight)
         for module in modules:
             scales[f"{module}.input_scale"] = scale_for(statistics.input_amax[name], element)
     return scales

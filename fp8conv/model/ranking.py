@@ -21,6 +21,11 @@ from fp8conv.model.results import LayerHarm
 from fp8conv.model.runner import BlockCall
 
 
+def _first_module(weight: Weight) -> str:
+    """For a stack, the first of the modules that it becomes."""
+    return single_modules(weight, 0)[0] if is_stack(weight) else module_of(weight.name)
+
+
 class _Unit(Struct):
     """A layer, or all the layers that engines fuse, since a rule must keep those together."""
 
@@ -33,7 +38,7 @@ class _Unit(Struct):
         """All of a layer's experts count as one."""
         modules = []
         for weight in self.weights.values():
-            module = single_modules(weight, 0)[0] if is_stack(weight) else module_of(weight.name)
+            module = _first_module(weight)
             experts = experts_module(module)
             modules.append(f"{experts}.**" if experts else module)
         return list(dict.fromkeys(modules))
@@ -53,10 +58,7 @@ class Ranking:
             for parameter in quantized.parameters_of[block]:
                 weights = [w for w in quantized.weights_of(parameter) if w.name in changed]
                 if weights:
-                    first = weights[0]
-                    module = (
-                        single_modules(first, 0)[0] if is_stack(first) else module_of(first.name)
-                    )
+                    module = _first_module(weights[0])
                     unit = self._units[block][quantized.family.fusion_of(module) or module]
                     unit.parameters.append(parameter)
                     unit.weights |= {weight.name: weight for weight in weights}

@@ -111,18 +111,19 @@ def _completed(measured: dict[str, float], weights: list[Weight]) -> dict[str, f
     """
     largest: dict[str, float] = defaultdict(float)
     for name, amax in measured.items():
-        for key in (_sharing_key(name), fold(name), leaf_of(module_of(name)), ""):
+        for key in _groups_of(name):
             largest[key] = max(largest[key], amax)
     found = {}
     for name in (weight.name for weight in weights):
-        keys = (_sharing_key(name), fold(name), leaf_of(module_of(name)), "")
-        found[name] = next(largest[key] for key in keys if key in largest)
+        found[name] = next(largest[key] for key in _groups_of(name) if key in largest)
     return found
 
 
-def _sharing_key(name: str) -> str:
-    layer = experts_module(name)
-    return f"{layer} {leaf_of(module_of(name))}" if layer else f"only {name}"
+def _groups_of(name: str) -> list[str]:
+    """The groups whose amax a weight may take, from the narrowest to that of all weights."""
+    layer, leaf = experts_module(name), leaf_of(module_of(name))
+    narrowest = f"{layer} {leaf}" if layer else f"only {name}"
+    return [narrowest, fold(name), leaf, ""]
 
 
 def _kv_amax(measured: dict[str, dict[str, Tensor]], weights: list[Weight]) -> dict[str, KvAmax]:

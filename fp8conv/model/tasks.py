@@ -84,8 +84,9 @@ class Task(ABC):
         self._expected: dict[int, Tensor] = {}  # By example, for tasks that judge at the end.
         self._actual: dict[int, Tensor] = {}
 
-    @abstractmethod
-    def examples(self, windows: list[Window]) -> list[Example]: ...
+    def examples(self, windows: list[Window]) -> list[Example]:
+        """Unless a task needs something else, each window is one passage."""
+        return [self._passage(window) for window in windows]
 
     @abstractmethod
     def add(self, batch: Batch, expected: Any, actual: Any) -> None:
@@ -168,9 +169,6 @@ class Classification(Task):
 
     kind, width = "classification", PASSAGE
 
-    def examples(self, windows: list[Window]) -> list[Example]:
-        return [self._passage(window) for window in windows]
-
     def add(self, batch: Batch, expected: Any, actual: Any) -> None:
         for name in ("logits", "start_logits", "end_logits"):
             if name in expected:
@@ -214,9 +212,6 @@ class Embedding(Task):
             self._position = 0
         elif mode == "lasttoken" or pooling.get("pooling_mode_lasttoken"):
             self._position = -1
-
-    def examples(self, windows: list[Window]) -> list[Example]:
-        return [self._passage(window) for window in windows]
 
     def add(self, batch: Batch, expected: Any, actual: Any) -> None:
         p, q = (output.last_hidden_state.float() for output in (expected, actual))

@@ -32,8 +32,7 @@ def layers_of(
     for decision in decisions:
         role, modules = decision.role, [decision.module]
         if is_split(decision, stacks_are_split):
-            numbers = range(decision.weight.shape[0])
-            modules = [m for i in numbers for m in experts.single_modules(decision.weight, i)]
+            modules = experts.all_single_modules(decision.weight)
         elif not decision.scheme and (decision.is_stack or role is Role.OTHER_STACK):
             # Engines build one module for all of a layer's experts, and name its parts variously.
             parent = decision.module.rpartition(".")[0].removesuffix(".experts")
