@@ -83,26 +83,33 @@ def quantize(source: Path, out: Path, recipe: str) -> None:
     subprocess.run(command, check=True)
 
 
-def time_verify(source: Path, out: Path) -> str:
-    query = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits", "-lms", "50"]
+def verify(source: Path, out: Path) -> str:
     command = [*COMMAND, "verify", str(out), "--source", str(source), "--logits", "--json"]
-    with subprocess.Popen(query, stdout=subprocess.PIPE) as watcher:
-        start = time.monotonic()
-        process = subprocess.Popen(command, stdout=subprocess.PIPE)
-        assert process.stdout
-        printed = process.stdout.read()
-        usage = os.wait4(process.pid, 0)[2]
-        seconds = time.monotonic() - start
-        watcher.terminate()
-        gpu_bytes = max(map(int, watcher.communicate()[0].split())) << 20
-    verdict = json.loads(printed)
+    start = time.monotonic()
+    process = subprocess.Popen(command, stdout=subprocess.PIPE)
+    assert process.stdout
+    printed = process.stdout.read()
+    usage = os.wait4(process.pid, 0)[2]
+    seconds, verdict = time.monotonic() - start, json.loads(printed)
     if not verdict.get("logits"):
         sys.exit(printed.decode())
     return (
         f"{seconds:.1f} s, {usage.ru_maxrss * 1024 / 1e9:.2f} GB of host memory, "
-        f"{gpu_bytes / 1e9:.2f} GB of GPU memory, {verdict['logits']['tokens']:,} tokens, "
-        f"KL {verdict['logits']['kl']:.2g}, problems: {verdict['problems']}"
+        f"{verdict['logits']['tokens']:,} tokens, KL {verdict['logits']['kl']:.2g}, "
+        f"problems: {verdict['problems']}"
     )
+
+
+def peak_gpu_memory(work: Callable[[], object]) -> str:
+    """Watching can slow the work, so time it in other runs."""
+    query = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits", "-lms", "50"]
+    with subprocess.Popen(query, stdout=subprocess.PIPE) as watcher:
+        try:
+            work()
+        finally:
+            watcher.terminate()
+        peak = max(map(int, watcher.communicate()[0].split())) << 20
+    return f"{peak / 1e9:.2f} GB of GPU memory"
 
 
 def main(tokenizer: str, folder: str, *kinds: str) -> None:
@@ -113,8 +120,9 @@ def main(tokenizer: str, folder: str, *kinds: str) -> None:
             shutil.copy(file, source)
         quantize(source, out, "fp8-channel")
         os.sync()  # So that writing them to the disk does not go on during the runs.
+        print(f"{kind}: {peak_gpu_memory(partial(verify, source, out))}", flush=True)
         for _ in range(RUNS):
-            print(f"{kind}: {time_verify(source, out)}", flush=True)
+            print(f"{kind}: {verify(source, out)}", flush=True)
         shutil.rmtree(source)
         shutil.rmtree(out)
 

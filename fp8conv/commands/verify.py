@@ -1,6 +1,8 @@
 """verify checks that a checkpoint is whole, consistent and, given its source, close to that."""
 
 import time
+from concurrent.futures import ThreadPoolExecutor
+from importlib import import_module
 
 from fp8conv.checkpoint.source import Checkpoint
 from fp8conv.commands.checks.gates import Gates
@@ -56,7 +58,10 @@ def verify(
                 raise InputError("--min-sqnr needs --source, as there is no manifest with figures")
             if source is not None:
                 check.open_source(source, revision)
-        check.read(executor, progress)
+        with ThreadPoolExecutor(1) as background:
+            if logits:  # Importing torch takes seconds, and reading leaves Python mostly idle.
+                background.submit(import_module, "fp8conv.model.logits")
+            check.read(executor, progress)
         used = executor.describe()
 
     tensors = describe(check.contents, check.manifest, check.family)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fp8conv._native import CudaError
 from fp8conv.checkpoint.source import Checkpoint
@@ -16,6 +17,9 @@ except ImportError:
     raise missing_extra("running a model", "transformers") from None
 
 __all__ = ["OutOfGpuMemory", "cannot_run", "greenlet", "running", "transformers"]
+
+# cuDNN's attention is left out, as it compiles a kernel for each shape of batch that it meets.
+_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class OutOfGpuMemory(MachineError):
@@ -30,7 +34,7 @@ def cannot_run(checkpoint: Checkpoint, reason: str) -> InputError:
 def running(checkpoint: Checkpoint) -> Iterator[None]:
     """Report whatever transformers raises for a model that it cannot build or run."""
     try:
-        with torch.no_grad():
+        with torch.no_grad(), sdpa_kernel(_ATTENTION):
             yield
     except Fp8convError:
         raise
