@@ -12,8 +12,10 @@
 // be linked into the wrong one.
 #ifdef __CUDACC__
 #define INLINE __host__ __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
 #else
 #define INLINE inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
 #endif
 
 namespace fp8conv {
@@ -55,7 +57,7 @@ INLINE uint32_t select(bool condition, uint32_t yes, uint32_t no) {
   return (yes & mask) | (no & ~mask);
 }
 
-// ---- Narrow floats: float16 and the three FP8 types differ only in these numbers ----
+// ---- Narrow floats: float16, the FP8 types and E2M1 differ only in these numbers ----
 
 template <int kFraction, int kBias>
 struct Minifloat {
@@ -136,24 +138,26 @@ struct FloatType<Dtype::f16> {
 
 // Each element type specializes this, with:
 //   kMax       its largest code;
-//   encode     which saturates and rounds. It returns the code in its low byte, without any
+//   encode     which saturates and rounds. It returns the code in its low bits, without any
 //              `code_offset`, and sets `rounded` to the code's value;
 //   decode     which returns NaN or infinity for a code that is no number;
 //   half_step  the largest error that rounding causes near a magnitude.
 template <Element E>
 struct CodeType;
 
-// The FP8 types differ in their fields' widths, and in which codes are no numbers.
+// The float types differ in their fields' widths, and in which codes are no numbers.
 enum class Specials {
+  none,                  // Every code is a number.
   like_ieee,             // The top exponent holds infinity and NaNs.
   nan_is_all_ones,       // There is no infinity.
   nan_is_negative_zero,  // There is neither infinity nor negative zero.
 };
 
-template <int kFraction, int kBias, int kLargest, Specials kSpecials>
-struct Fp8 {
+template <int kBits, int kFraction, int kBias, int kLargest, Specials kSpecials>
+struct FloatCode {
   using Type = Minifloat<kFraction, kBias>;
   static constexpr float kMax = kLargest;
+  static constexpr uint32_t kSign = 1 << (kBits - 1);
   static constexpr bool kHasNegativeZero = kSpecials != Specials::nan_is_negative_zero;
 
   static INLINE uint32_t encode_magnitude(uint32_t size, float& rounded) {
@@ -162,44 +166,38 @@ struct Fp8 {
 
   // The sign is the top bit of `top`.
   static INLINE uint8_t with_sign(uint8_t code, uint8_t top) {
-    return code | (top & (!kHasNegativeZero && code == 0 ? 0 : 0x80));
+    return code | (top >> (8 - kBits) & (!kHasNegativeZero && code == 0 ? 0 : kSign));
   }
 
   static INLINE uint32_t encode(float v, const Format&, float& rounded) {
     const uint8_t code =
         with_sign(uint8_t(encode_magnitude(magnitude(v), rounded)), uint8_t(to_bits(v) >> 24));
-    rounded = from_bits(to_bits(rounded) | uint32_t(code & 0x80) << 24);
+    rounded = from_bits(to_bits(rounded) | (code & kSign) << (32 - kBits));
     return code;
   }
 
   static INLINE float decode(uint32_t code, const Format&) {
-    const int32_t size = code & 0x7F;
+    const int32_t size = code & (kSign - 1);
     uint32_t bits = Type::decode(size);
-    bool nan = code == 0x80;
-    if constexpr (kSpecials == Specials::nan_is_all_ones) nan = size == 0x7F;
+    bool nan = kSpecials == Specials::nan_is_negative_zero && code == kSign;
+    if constexpr (kSpecials == Specials::nan_is_all_ones) nan = size == kSign - 1;
     if constexpr (kSpecials == Specials::like_ieee) {
-      constexpr int32_t kInfinite = 0x7F >> kFraction << kFraction;
+      constexpr int32_t kInfinite = (kSign - 1) >> kFraction << kFraction;
       bits = select(size == kInfinite, kInfinity, bits);
       nan = size > kInfinite;
     }
-    return from_bits(bits | select(nan, kQuietNan, 0) | ((code & 0x80) << 24));
+    return from_bits(bits | select(nan, kQuietNan, 0) | (code & kSign) << (32 - kBits));
   }
 
   static INLINE float half_step(float size) { return Type::half_step(size); }
 };
 
-template <>
-struct CodeType<Element::e4m3> : Fp8<3, 7, 448, Specials::nan_is_all_ones> {};
-template <>
-struct CodeType<Element::e5m2> : Fp8<2, 15, 57344, Specials::like_ieee> {};
-template <>
-struct CodeType<Element::e4m3fnuz> : Fp8<3, 8, 240, Specials::nan_is_negative_zero> {};
-
-template <>
-struct CodeType<Element::int8> {
-  static constexpr float kMax = 127;
-  static constexpr float kMagic =
-      12582912.f;  // Adding 1.5 * 2^23 leaves an integer in the low bits.
+template <int kBits>
+struct IntegerCode {
+  static constexpr uint32_t kSign = 1 << (kBits - 1);
+  static constexpr float kMax = kSign - 1;
+  // Adding 1.5 * 2^23 leaves an integer in the low bits.
+  static constexpr float kMagic = 12582912.f;
 
   static INLINE uint32_t encode(float v, const Format& format, float& rounded) {
 #ifdef __CUDA_ARCH__
@@ -219,20 +217,37 @@ struct CodeType<Element::int8> {
   }
 
   static INLINE float decode(uint32_t code, const Format& format) {
-    return from_bits(to_bits(kMagic) | (code ^ format.code_offset ^ 0x80)) - (kMagic + 128);
+    return from_bits(to_bits(kMagic) | (code ^ format.code_offset ^ kSign)) - (kMagic + kSign);
   }
 
   static INLINE float half_step(float) { return 0.5f; }
 };
 
+template <>
+struct CodeType<Element::e4m3> : FloatCode<8, 3, 7, 448, Specials::nan_is_all_ones> {};
+template <>
+struct CodeType<Element::e5m2> : FloatCode<8, 2, 15, 57344, Specials::like_ieee> {};
+template <>
+struct CodeType<Element::e4m3fnuz> : FloatCode<8, 3, 8, 240, Specials::nan_is_negative_zero> {};
+template <>
+struct CodeType<Element::e2m1> : FloatCode<4, 1, 1, 6, Specials::none> {};
+template <>
+struct CodeType<Element::int8> : IntegerCode<8> {};
+template <>
+struct CodeType<Element::int4> : IntegerCode<4> {};
+
 // ---- Scales ----
 
-// The power of two that takes `amax` to at most `largest_code`, or just past it if rounding down.
+// The power of two that takes `amax` to at most `largest_code` or, unless it is rounded up, just
+// past that.
 INLINE float power_of_two_scale(uint32_t amax, float largest_code, const Format& format,
                                 uint32_t lowest, uint32_t& flags) {
-  // This carries into the exponent if amax's fraction exceeds that of the largest code.
-  const uint32_t carry =
-      format.round_scales_down ? 0 : ~to_bits(largest_code) & (kExponentStep - 1);
+  // Added to amax's fraction, this carries into the exponent if the scale must be the larger one.
+  uint32_t carry = 0;
+  if (format.scale_rounding == ScaleRounding::rceil)
+    carry = ~to_bits(largest_code) & (kExponentStep - 1);
+  // For E2M1 alone: half a step rounds amax to one bit of fraction.
+  if (format.scale_rounding == ScaleRounding::even) carry = kExponentStep / 4;
   const int exponent = int((amax + carry) >> 23) - int(to_bits(largest_code) >> 23) + 127;
   if (exponent > 254) flags |= kOverflow;
   return from_bits(exponent > 0 ? exponent * kExponentStep : lowest);
@@ -263,17 +278,26 @@ INLINE float choose_scale(uint32_t amax, float largest_code, const Format& forma
     flags |= kNonFinite;
     return 1;
   }
+  const uint32_t lowest = format.scale == ScaleType::e8m0 ? kExponentStep / 2 : kExponentStep;
+  const float scale = format.power_of_two
+                          ? power_of_two_scale(amax, largest_code, format, lowest, flags)
+                          : float_scale(amax, largest_code);
   switch (format.scale) {
+    case ScaleType::bf16: return round_up_to_bf16(scale, flags);
+    case ScaleType::f16: return round_up_to_f16(scale, flags);
+    case ScaleType::f32:
+    case ScaleType::pow2:
     case ScaleType::e8m0:
-    case ScaleType::pow2: {
-      const uint32_t lowest = format.scale == ScaleType::e8m0 ? kExponentStep / 2 : kExponentStep;
-      return power_of_two_scale(amax, largest_code, format, lowest, flags);
-    }
-    case ScaleType::bf16: return round_up_to_bf16(float_scale(amax, largest_code), flags);
-    case ScaleType::f16: return round_up_to_f16(float_scale(amax, largest_code), flags);
-    case ScaleType::f32: break;
+    case ScaleType::e4m3: break;  // Only the global scale above it comes here.
   }
-  return float_scale(amax, largest_code);
+  return scale;
+}
+
+// Any global scale suits a matrix of zeros. It gets 1, as engines also use its reciprocal.
+INLINE void store_global_scale(const Task& task, uint32_t amax, float largest_value,
+                               float* reciprocal, uint32_t& flags) {
+  *task.global_scale = amax ? choose_scale(amax, largest_value, task.format, flags) : 1;
+  if (reciprocal) *reciprocal = 1 / *task.global_scale;
 }
 
 // The position of the scale of group (row, col) among all the scales.
@@ -306,6 +330,7 @@ INLINE void store_scale(const Task& task, uint32_t row, uint32_t col, float scal
     case ScaleType::f16: scale_at<uint16_t>(task, at) = FloatType<Dtype::f16>::narrow(scale); break;
     case ScaleType::f32:
     case ScaleType::pow2: scale_at<float>(task, at) = scale; break;
+    case ScaleType::e4m3: break;  // See nvfp4.h.
   }
 }
 
@@ -323,20 +348,40 @@ INLINE uint32_t widen_narrow_scale(uint32_t bits, ScaleType type) {
       break;
     case ScaleType::bf16: bits = to_bits(FloatType<Dtype::bf16>::widen(uint16_t(bits))); break;
     case ScaleType::f16: bits = to_bits(FloatType<Dtype::f16>::widen(uint16_t(bits))); break;
+    case ScaleType::e4m3:  // See `widen_two_level_scale`.
     case ScaleType::f32:
     case ScaleType::pow2: break;
   }
   return bits;
 }
 
-INLINE float widen_scale(uint32_t bits, const Format& format, uint32_t& flags) {
-  if (format.scale_bytes < 4) bits = widen_narrow_scale(bits, format.scale);
-  if (bits - 1 >= kInfinity - 1) flags |= kBadScale;  // Zero, negative, infinite or NaN.
+// Whether a float is zero, negative, infinite or NaN.
+INLINE bool is_bad_scale(uint32_t bits) { return bits - 1 >= kInfinity - 1; }
+
+// An E4M3 scale under the global one. Other tools give a group of tiny values the scale 0.
+INLINE float widen_two_level_scale(uint32_t byte, const Task& task, uint32_t& flags) {
+  const float own = CodeType<Element::e4m3>::decode(byte, task.format), global = *task.global_scale;
+  const float scale = task.global_divides ? own / global : own * global;
+  const bool is_divisor = task.scale_source == ScaleSource::given;
+  if (is_bad_scale(to_bits(global)) || to_bits(scale) >= kInfinity || (is_divisor && scale == 0))
+    flags |= kBadScale;
+  return scale;
+}
+
+// What the codes of a group are multiplied by. Some tools use negative scales with INT4, to reach
+// its code -8 on either side of zero.
+template <Element E>
+INLINE float widen_scale(uint32_t bits, const Task& task, uint32_t& flags) {
+  if (E == Element::e2m1 && task.format.scale == ScaleType::e4m3)
+    return widen_two_level_scale(bits, task, flags);
+  if (task.format.scale_bytes < 4) bits = widen_narrow_scale(bits, task.format.scale);
+  if (is_bad_scale(E == Element::int4 ? bits & kMagnitude : bits)) flags |= kBadScale;
   return from_bits(bits);
 }
 
+template <Element E>
 INLINE float load_scale(const Task& task, uint32_t row, uint32_t col, uint32_t& flags) {
-  return widen_scale(fetch_scale(task, row, col), task.format, flags);
+  return widen_scale<E>(fetch_scale(task, row, col), task, flags);
 }
 
 // ---- Checks ----
@@ -365,12 +410,19 @@ INLINE bool is_clipped(float v, const Format& format) {
   return (v > format.highest * kMargin) | (v < format.lowest * kMargin);
 }
 
+// An E4M3 scale rounds to 0 only if its group's values are under half a step of this scale.
+INLINE float stand_in_for_zero_scale(const Task& task) {
+  if (!task.global_scale) return 0;
+  return task.global_divides ? 0x1p-5f / *task.global_scale : 0x1p-5f * *task.global_scale;
+}
+
 // Whether `code` is further from `v` (a value over its scale) than rounding explains.
 template <Element E>
 INLINE bool is_excess(float v, float code, const Format& format, const Tolerance& tolerance) {
   const float bounded = lesser(greater(v, format.lowest), format.highest);
   const float goal = from_bits(select(fabsf(v) <= tolerance.clip, to_bits(bounded), to_bits(v)));
-  const float allowed = CodeType<E>::half_step(fabsf(code)) + fabsf(code) * tolerance.slack;
+  const float size = greater(fabsf(code), fabsf(bounded));
+  const float allowed = CodeType<E>::half_step(fabsf(code)) + size * tolerance.slack;
   return !(fabsf(code - goal) <= allowed);
 }
 

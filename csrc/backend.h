@@ -24,6 +24,10 @@ struct Backend {
   virtual void find_amax(const Task& task, uint32_t* grid) = 0;
   // Stores the scale that takes each entry of `grid` to `largest_code`.
   virtual void make_scales(const Task& task, const uint32_t* grid, float largest_code) = 0;
+  // Stores the global scale that takes `amax` to `largest_value` and, unless that is null, its
+  // `reciprocal`.
+  virtual void make_global_scale(const Task& task, const uint32_t* amax, float largest_value,
+                                 float* reciprocal) = 0;
   virtual void encode(const Task& task) = 0;
   // `columns` has 1x32 groups and describes the transpose of the matrix at its `values`.
   // `rows`, if not null, has 1x32 groups too and describes that matrix as it lies.

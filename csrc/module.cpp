@@ -39,15 +39,26 @@ struct GroupedFormat {
 
 void init_format(GroupedFormat* self, Element element, ScaleType scale, Layout layout,
                  int64_t group_rows, int64_t group_cols, int64_t pad_to, bool unsigned_codes,
-                 bool round_scales_down, bool ties_away, float lowest, float highest) {
+                 bool high_nibble_first, bool power_of_two, bool search,
+                 ScaleRounding scale_rounding, float least_scale, bool ties_away, float lowest,
+                 float highest) {
+  if (bits_of(element) == 4 && (pad_to % 2 || group_cols % 16))
+    throw std::invalid_argument("4-bit codes need whole bytes, and groups of 16 columns or more");
+  const bool is_nvfp4 = element == Element::e2m1 && group_rows == 1 && group_cols == kNvfp4Group;
+  if (scale == ScaleType::e4m3 && !is_nvfp4)
+    throw std::invalid_argument("E4M3 scales are for 1x16 groups of E2M1 codes");
   Format format;
   format.element = element;
   format.scale = scale;
   format.scale_bytes = size_of(scale);
   format.layout = layout;
-  format.round_scales_down = round_scales_down;
+  format.high_nibble_first = high_nibble_first;
+  format.power_of_two = power_of_two;
+  format.search = search;
+  format.scale_rounding = scale_rounding;
+  format.least_scale = least_scale;
   format.ties_away = ties_away ? 1 : 0;
-  format.code_offset = unsigned_codes ? 0x80 : 0;
+  format.code_offset = unsigned_codes ? 1 << (bits_of(element) - 1) : 0;
   format.lowest = lowest;
   format.highest = highest;
   *self = {format, group_rows, group_cols, pad_to};
@@ -71,6 +82,8 @@ void init_task(Task* task, const GroupedFormat& grouped, Dtype dtype, int64_t ro
   task->values = at(values);
   task->codes = at<uint8_t>(codes);
   task->scales = at(scales);
+  task->global_scale = nullptr;
+  task->global_divides = false;
   task->report = at<Report>(report);
   task->scale_source = ScaleSource::find;
   task->measure = false;
@@ -85,13 +98,20 @@ void bind_task(nb::module_& m) {
       .value("e4m3", Element::e4m3)
       .value("e5m2", Element::e5m2)
       .value("e4m3fnuz", Element::e4m3fnuz)
-      .value("int8", Element::int8);
+      .value("int8", Element::int8)
+      .value("e2m1", Element::e2m1)
+      .value("int4", Element::int4);
   nb::enum_<ScaleType>(m, "ScaleType")
       .value("f32", ScaleType::f32)
       .value("bf16", ScaleType::bf16)
       .value("f16", ScaleType::f16)
       .value("pow2", ScaleType::pow2)
-      .value("e8m0", ScaleType::e8m0);
+      .value("e8m0", ScaleType::e8m0)
+      .value("e4m3", ScaleType::e4m3);
+  nb::enum_<ScaleRounding>(m, "ScaleRounding")
+      .value("rceil", ScaleRounding::rceil)
+      .value("floor", ScaleRounding::floor)
+      .value("even", ScaleRounding::even);
   nb::enum_<Layout>(m, "Layout")
       .value("linear", Layout::linear)
       .value("tiles128x4", Layout::tiles128x4)
@@ -103,12 +123,20 @@ void bind_task(nb::module_& m) {
 
   nb::class_<GroupedFormat>(m, "Format")
       .def("__init__", init_format, nb::kw_only(), "element"_a, "scale"_a, "layout"_a,
-           "group_rows"_a, "group_cols"_a, "pad_to"_a, "unsigned_codes"_a, "round_scales_down"_a,
-           "ties_away"_a, "lowest"_a, "highest"_a);
+           "group_rows"_a, "group_cols"_a, "pad_to"_a, "unsigned_codes"_a, "high_nibble_first"_a,
+           "power_of_two"_a, "search"_a, "scale_rounding"_a, "least_scale"_a, "ties_away"_a,
+           "lowest"_a, "highest"_a);
 
   nb::class_<Task>(m, "Task")
       .def("__init__", init_task, "format"_a, "dtype"_a, "rows"_a, "cols"_a, "values"_a, "codes"_a,
            "scales"_a, "report"_a)
+      .def(
+          "set_global_scale",
+          [](Task& task, uintptr_t address, bool divides) {
+            task.global_scale = at<float>(address);
+            task.global_divides = divides;
+          },
+          "address"_a, "divides"_a)
       .def_rw("scale_source", &Task::scale_source)
       .def_rw("measure", &Task::measure)
       .def_prop_ro("groups", [](const Task& task) { return task.grid_rows * task.grid_cols; });
@@ -138,6 +166,12 @@ void bind_backend(nb::module_& m) {
             b.make_scales(task, at<uint32_t>(grid), largest_code);
           },
           "task"_a, "grid"_a, "largest_code"_a)
+      .def(
+          "make_global_scale",
+          [](Backend& b, const Task& task, uintptr_t amax, float largest, uintptr_t reciprocal) {
+            b.make_global_scale(task, at<uint32_t>(amax), largest, at<float>(reciprocal));
+          },
+          "task"_a, "amax"_a, "largest_value"_a, "reciprocal"_a)
       .def(
           "encode",
           [](Backend& b, const Task& task) {

@@ -27,6 +27,10 @@ class Queue final : public Backend {
   void make_scales(const Task& task, const uint32_t* grid, float largest_code) override {
     later(&Backend::make_scales, task, grid, largest_code);
   }
+  void make_global_scale(const Task& task, const uint32_t* amax, float largest_value,
+                         float* reciprocal) override {
+    later(&Backend::make_global_scale, task, amax, largest_value, reciprocal);
+  }
   void encode(const Task& task) override { later(&Backend::encode, task); }
   void decode(const Task& task) override { later(&Backend::decode, task); }
   void compare(const Task& task, Tolerance tolerance) override {

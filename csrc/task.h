@@ -14,8 +14,9 @@
 namespace fp8conv {
 
 enum class Dtype { bf16, f16, f32 };
-enum class Element { e4m3, e5m2, e4m3fnuz, int8 };
-enum class ScaleType { f32, bf16, f16, pow2, e8m0 };
+enum class Element { e4m3, e5m2, e4m3fnuz, int8, e2m1, int4 };
+enum class ScaleType { f32, bf16, f16, pow2, e8m0, e4m3 };
+enum class ScaleRounding { rceil, floor, even };
 enum class Layout { linear, tiles128x4, tiles8x4 };
 
 CONSTEXPR int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
@@ -29,8 +30,25 @@ CONSTEXPR int size_of(Dtype dtype) {
   return 0;
 }
 
+CONSTEXPR int bits_of(Element element) {
+  switch (element) {
+    case Element::e2m1:
+    case Element::int4: return 4;
+    case Element::e4m3:
+    case Element::e5m2:
+    case Element::e4m3fnuz:
+    case Element::int8: break;
+  }
+  return 8;
+}
+
+CONSTEXPR bool is_integer(Element element) {
+  return element == Element::int8 || element == Element::int4;
+}
+
 CONSTEXPR int size_of(ScaleType type) {
   switch (type) {
+    case ScaleType::e4m3:
     case ScaleType::e8m0: return 1;
     case ScaleType::bf16:
     case ScaleType::f16: return 2;
@@ -46,11 +64,18 @@ struct Format {
   ScaleType scale;
   int scale_bytes;
   Layout layout;
-  bool round_scales_down;  // For scales that are powers of two.
-  uint32_t ties_away;      // 1 if integer codes round ties away from zero, and else 0.
-  uint32_t code_offset;    // 0x80 if integer codes are stored unsigned, and else 0.
-  float lowest, highest;   // Codes saturate here.
+  bool high_nibble_first;  // Of the two 4-bit codes in a byte.
+  bool power_of_two;       // Scales are chosen among the powers of two, whatever their type.
+  bool search;             // E4M3 scales are chosen by their error.
+  ScaleRounding scale_rounding;
+  float least_scale;      // E4M3 scales are raised to this.
+  uint32_t ties_away;     // 1 if integer codes round ties away from zero, and else 0.
+  uint32_t code_offset;   // The sign bit if integer codes are stored unsigned, and else 0.
+  float lowest, highest;  // Codes saturate here.
 };
+
+// E4M3 scales are NVFP4's. Each covers so many E2M1 codes, and all lie under one global scale.
+constexpr int kNvfp4Group = 16;
 
 // Where `encode` gets its scales.
 enum class ScaleSource {
@@ -79,7 +104,8 @@ struct Tolerance {
 // are 64-bit.
 constexpr int64_t kMaxSide = (int64_t(1) << 31) - (1 << 20);
 
-// One row-major matrix. Rows of codes are `pitch` long; the columns past `cols` count as zeros.
+// One row-major matrix. Rows are `pitch` codes long; the columns past `cols` count as zeros.
+// With 4-bit codes `pitch` is even, and each aligned run of 16 columns lies in one group.
 struct Task {
   Format format;
   Dtype dtype;
@@ -88,6 +114,8 @@ struct Task {
   void* values;
   uint8_t* codes;  // If null, only the scales are computed.
   void* scales;
+  float* global_scale;  // For E4M3 scales, which are multiplied by it
+  bool global_divides;  // or, if this is set, divided.
   Report* report;
   ScaleSource scale_source;
   bool measure;  // Add the error to the report.
@@ -116,6 +144,8 @@ void with_element(Element element, F&& f) {
     case Element::e5m2: return f(Constant<Element::e5m2>{});
     case Element::e4m3fnuz: return f(Constant<Element::e4m3fnuz>{});
     case Element::int8: return f(Constant<Element::int8>{});
+    case Element::e2m1: return f(Constant<Element::e2m1>{});
+    case Element::int4: return f(Constant<Element::int4>{});
   }
 }
 

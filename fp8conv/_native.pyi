@@ -17,6 +17,10 @@ class Element(enum.Enum):
 
     int8 = 3
 
+    e2m1 = 4
+
+    int4 = 5
+
 class ScaleType(enum.Enum):
     f32 = 0
 
@@ -27,6 +31,15 @@ class ScaleType(enum.Enum):
     pow2 = 3
 
     e8m0 = 4
+
+    e4m3 = 5
+
+class ScaleRounding(enum.Enum):
+    rceil = 0
+
+    floor = 1
+
+    even = 2
 
 class Layout(enum.Enum):
     linear = 0
@@ -53,7 +66,11 @@ class Format:
         group_cols: int,
         pad_to: int,
         unsigned_codes: bool,
-        round_scales_down: bool,
+        high_nibble_first: bool,
+        power_of_two: bool,
+        search: bool,
+        scale_rounding: ScaleRounding,
+        least_scale: float,
         ties_away: bool,
         lowest: float,
         highest: float,
@@ -71,6 +88,7 @@ class Task:
         scales: int,
         report: int,
     ) -> None: ...
+    def set_global_scale(self, address: int, divides: bool) -> None: ...
     @property
     def scale_source(self) -> ScaleSource: ...
     @scale_source.setter
@@ -87,6 +105,9 @@ class Backend:
     def zero(self, memory: int, size: int) -> None: ...
     def find_amax(self, task: Task, grid: int) -> None: ...
     def make_scales(self, task: Task, grid: int, largest_code: float) -> None: ...
+    def make_global_scale(
+        self, task: Task, amax: int, largest_value: float, reciprocal: int
+    ) -> None: ...
     def encode(self, task: Task) -> None: ...
     def encode_transposed(self, columns: Task, rows: Task | None) -> None: ...
     def decode(self, task: Task) -> None: ...

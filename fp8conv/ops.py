@@ -16,6 +16,7 @@ from torch import Tensor
 
 from fp8conv.dialects import TARGETS
 from fp8conv.errors import InputError
+from fp8conv.formats.format import Part
 from fp8conv.formats.method import AlreadyStored
 from fp8conv.formats.reference import CODE_DTYPES, SCALE_DTYPES
 from fp8conv.kernels import codec, floats
@@ -51,11 +52,12 @@ class Quantized:
     codes: Tensor
     scales: Tensor
     scheme: Scheme
-    shape: tuple[int, ...] | None = None  # Before padding; by default, that of `codes`.
+    shape: tuple[int, ...] | None = None  # Before padding; by default, that which `codes` hold.
     dtype: torch.dtype = torch.bfloat16
     smoothing: tuple[Tensor, Tensor] | None = None
     status: Status | None = None
     columnwise: "Quantized | None" = None  # With `also_columnwise`.
+    global_scale: Tensor | None = None  # For NVFP4, a float32 for each matrix.
 
 
 def quantize(
@@ -63,20 +65,22 @@ def quantize(
     scheme: Scheme | str = "fp8-channel",
     *,
     scales: Tensor | None = None,
+    global_scale: Tensor | None = None,
     smoothing: tuple[Tensor, Tensor] | None = None,
     measure: bool = False,
 ) -> Quantized:
     """Quantize `x` by a scheme, or by the scheme of a built-in recipe.
 
     `scales`, in the type and layout that this function returns, are used instead of computed ones.
+    So is NVFP4's `global_scale`, which also saves a pass over `x`.
     `smoothing` is (shift, smooth), one value per column: `(x + shift) * smooth` is quantized.
     """
-    return _quantize(x, _resolve(scheme), scales, smoothing, measure, with_codes=True)
+    return _quantize(x, _resolve(scheme), scales, global_scale, smoothing, measure, with_codes=True)
 
 
 def compute_scales(x: Tensor, scheme: Scheme | str = "fp8-channel") -> Result:
     """The scales that `quantize` would choose, without writing codes."""
-    found = _quantize(x, _resolve(scheme), None, None, measure=False, with_codes=False)
+    found = _quantize(x, _resolve(scheme), None, None, None, measure=False, with_codes=False)
     assert found.status
     return Result(found.scales, found.status)
 
@@ -91,11 +95,14 @@ def fake_quantize(
     scheme: Scheme | str = "fp8-channel",
     *,
     scales: Tensor | None = None,
+    global_scale: Tensor | None = None,
     smoothing: tuple[Tensor, Tensor] | None = None,
     measure: bool = False,
 ) -> Result:
     """`x` rounded to the values that the scheme can hold, in its own dtype."""
-    quantized = quantize(x, scheme, scales=scales, smoothing=smoothing, measure=measure)
+    quantized = quantize(
+        x, scheme, scales=scales, global_scale=global_scale, smoothing=smoothing, measure=measure
+    )
     return _dequantize(quantized, x.dtype, quantized.status)
 
 
@@ -134,6 +141,7 @@ def _quantize(
     x: Tensor,
     scheme: Scheme,
     scales: Tensor | None,
+    global_scale: Tensor | None,
     smoothing: tuple[Tensor, Tensor] | None,
     measure: bool,
     with_codes: bool,
@@ -159,21 +167,33 @@ def _quantize(
         else:
             stored = stack.checked_scales(workspace, scales)
             method = replace(method, scales=AlreadyStored())
+        stored_global: Tensor | None
+        if scales is None and global_scale is None and stack.global_scale_shape is not None:
+            stored_global = workspace.empty(stack.global_scale_shape, torch.float32)
+            if not x.numel():
+                stored_global.fill_(1)
+        else:
+            stored_global = stack.checked_global_scale(workspace, global_scale)
+            method = replace(method, global_scale=AlreadyStored())
         codes_shape = stack.codes_shape if with_codes else (0, 0)
         codes = workspace.empty(codes_shape, CODE_DTYPES[format.element])
+        parts: dict[Part, Tensor | None] = {
+            "codes": codes if with_codes else None,
+            "scales": stored,
+            "global_scale": stored_global,
+        }
         requests = [
             codec.EncodeRequest(
                 call.values, call.format, method, call.parts, status.address, measure=measure
             )
-            for call in stack.calls(
-                values, codes if with_codes else None, stored, format.transposed
-            )
+            for call in stack.calls(values, parts, format.transposed)
         ]
         if format.transposed:
             codes = codes.mT
         elif x.dim() < 2 and with_codes:
             codes = codes[0]
         result = Quantized(codes, stored, scheme, x.shape, x.dtype, smoothing, status)
+        result.global_scale = stored_global
         return _Prepared(result, requests)
 
     prepared = prepare(scheme, status)
@@ -191,17 +211,23 @@ def _quantize(
 def _dequantize(quantized: Quantized, dtype: torch.dtype, status: Status | None) -> Result:
     _require_float(dtype)
     format, codes = quantized.scheme.format, quantized.codes
-    shape = codes.shape if quantized.shape is None else tuple(quantized.shape)
+    shape = tuple(codes.shape if quantized.shape is None else quantized.shape)
+    if quantized.shape is None and format.is_packed and shape:
+        shape = format.weight_shape(shape)
     workspace, stack = TorchWorkspace(codes.device), stack_of(shape, format)
     status = status or workspace.new_status()
     codes = codes.mT if format.transposed else codes
     count = math.prod(stack.codes_shape)
     codes = workspace.checked("codes", codes, count, CODE_DTYPES[format.element])
-    scales = stack.checked_scales(workspace, quantized.scales)
+    parts: dict[Part, Tensor | None] = {
+        "codes": codes,
+        "scales": stack.checked_scales(workspace, quantized.scales),
+        "global_scale": stack.checked_global_scale(workspace, quantized.global_scale),
+    }
 
     smoothing = quantized.smoothing if count else None
     values = workspace.empty(stack.values_shape, torch.float32 if smoothing else dtype)
-    for call in stack.calls(values, codes, scales):
+    for call in stack.calls(values, parts):
         codec.decode(workspace, call.format, call.parts, call.values, status.address)
     values = (values.mT if format.transposed else values).reshape(shape)
     if smoothing:

@@ -38,7 +38,7 @@ def main() -> None:
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--scratch", type=Path, help="on the disk to measure; needs 45 GB for cuda")
     parser.add_argument("--peer-python", help="a Python that has llmcompressor; else no peers run")
-    parser.add_argument("--only", default="", help="a regex: the conversions to run")
+    parser.add_argument("--only", default="", help="a regex: the conversions or kernels to run")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--log", type=Path, help="append each result to this file, as JSON")
     options = parser.parse_args()
@@ -59,7 +59,8 @@ def main() -> None:
         if "kernels" in options.suites:
             from bench import kernels
 
-            table(kernels.run(options.device, with_peers=bool(options.peer_python)), options.log)
+            with_peers = bool(options.peer_python)
+            table(kernels.run(options.device, with_peers, options.only), options.log)
 
 
 if __name__ == "__main__":

@@ -52,7 +52,7 @@ def flux(tmp_path):
     return tmp_path / "flux.safetensors"
 
 
-@pytest.mark.parametrize("recipe", ["comfyui-fp8", "comfyui-mxfp8"])
+@pytest.mark.parametrize("recipe", ["comfyui-fp8", "comfyui-mxfp8", "comfyui-nvfp4"])
 def test_comfy_kitchen_decodes_the_same_values(tmp_path, flux, recipe):
     from comfy_kitchen.backends import eager
 
@@ -69,10 +69,13 @@ def test_comfy_kitchen_decodes_the_same_values(tmp_path, flux, recipe):
         codes, scales = written[name], written[f"{name}_scale"]
         if marker["format"] == "mxfp8":
             theirs = eager.dequantize_mxfp8(codes, scales.view(torch.float8_e8m0fnu), torch.float32)
+        elif marker["format"] == "nvfp4":
+            global_scale = written[f"{name}_scale_2"]
+            theirs = eager.quantization.dequantize_nvfp4(codes, global_scale, scales, torch.float32)
         else:
             theirs = eager.dequantize_per_tensor_fp8(codes, scales, torch.float32)
         assert_same_bytes(back[name], theirs.bfloat16(), name)
-        assert (theirs - source[name]).norm() < 0.03 * theirs.norm()
+        assert (theirs - source[name]).norm() < (0.09 if "fp4" in recipe else 0.03) * theirs.norm()
     assert safe_open(out, "pt").metadata()["license"] == "theirs"
     assert (tmp_path / "out.fp8conv-manifest.json").exists()
     assert fp8conv.verify(out, flux).ok
@@ -104,16 +107,16 @@ def test_diffusers_loads_a_two_block_flux(tmp_path):
     options = {"config": str(tmp_path / "config"), "torch_dtype": torch.bfloat16}
     with torch.no_grad():
         expected = FluxTransformer2DModel.from_single_file(str(flux), **options)(**inputs).sample
-        for recipe in ("comfyui-fp8", "comfyui-mxfp8"):
+        for recipe, allowed in (("fp8", 0.05), ("mxfp8", 0.05), ("nvfp4", 0.15)):
             out = tmp_path / f"{recipe}.safetensors"
-            fp8conv.quantize(flux, out, recipe, sync=False)
+            fp8conv.quantize(flux, out, f"comfyui-{recipe}", sync=False)
             model = FluxTransformer2DModel.from_single_file(
                 str(out), quantization_config=ComfyQuantizationConfig(), **options
             )
             assert (
                 0
                 < (model(**inputs).sample - expected).float().norm()
-                < 0.05 * expected.float().norm()
+                < allowed * expected.float().norm()
             )
             out.unlink()
     flux.unlink()

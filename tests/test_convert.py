@@ -28,7 +28,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import save_file
 from tensors import assert_same_bytes, awkward, raw, weights
-from test_kernels import SCHEMES, schemes
+from test_kernels import SCHEMES, schemes, schemes_of_4_bits
 
 import fp8conv
 from fp8conv import InputError, ops
@@ -40,7 +40,9 @@ from fp8conv.recipes.recipe import built_in_recipes, load_recipe
 from fp8conv.recipes.scheme import Scheme
 
 ENGINE_RECIPES = [
-    name for name in built_in_recipes() if not name.startswith(("comfyui", "diffusers"))
+    name
+    for name in built_in_recipes()
+    if not name.startswith(("comfyui", "diffusers")) and "fp4" not in name
 ]
 EVERYTHING = [{"match": "**"}]
 
@@ -75,6 +77,8 @@ def check_round_trip(folder, tensors, scheme, device, shards=1, **options):
         assert written[name].shape == codes.shape
         assert_same_bytes(written[name], codes, name)
         assert_same_bytes(written[f"{name}_scale"], expected.scales, f"{name} scales")
+        if scheme.format.global_scale:
+            assert_same_bytes(written[f"{name}_scale_2"], expected.global_scale, name)
         assert_same_bytes(decoded[name], ops.dequantize(expected, torch.float32).values, name)
         report, error = expected.status.read(), summary.tensors[name].error
         assert (error.clipped, error.underflowed) == (report.clipped, report.underflowed)
@@ -104,7 +108,7 @@ SHAPES = st.lists(st.integers(1, 200), min_size=0, max_size=2) | st.tuples(
 @settings(max_examples=60)
 @given(
     st.lists(SHAPES, max_size=5),
-    schemes(),
+    schemes() | schemes_of_4_bits(),
     st.integers(1, 3),
     st.integers(1, 60_000),
     st.integers(1, 5),
@@ -132,7 +136,7 @@ def test_built_in_recipes_write_the_references_bytes(tmp_path, recipe, device, s
         if "_proj" not in name:
             assert_same_bytes(written.pop(name), x, name)
         elif "down" in name or scheme.group != "tensor":  # The others share their scales.
-            codes, scales = reference.quantize(x, scheme.format, scheme.method)
+            codes, scales, _ = reference.quantize(x, scheme.format, scheme.method)
             if recipe == "int8-weight-only":
                 assert written[f"{name}_shape"].tolist() == list(x.shape)
                 assert_same_bytes(
@@ -194,7 +198,9 @@ def test_fused_layers_share_one_scale_across_shards(tmp_path, config, device, sm
         amax = max(x.float().abs().max() for n, x in tensors.items() if any(m in n for m in marks))
         names = [n for n in written if n.endswith("weight") and any(m in n for m in marks)]
         assert {written[f"{name}_scale"].item() for name in names} == {(amax / 448).item()}
-    codes, _ = reference.quantize(tensors[K], FP8_PER_TENSOR, Method(), written[f"{K}_scale"][None])
+    codes, *_ = reference.quantize(
+        tensors[K], FP8_PER_TENSOR, Method(), written[f"{K}_scale"][None]
+    )
     assert_same_bytes(written[K], codes)
     assert_verifies(tmp_path / "out", source, device)
 

@@ -201,7 +201,7 @@ def test_each_spelling_of_a_scale_decodes_and_none_is_an_error(tmp_path):
         assert_same_bytes(load(tmp_path / "out")[f"m{i}.weight"], codes.float() * 0.5**i)
     source = save(tmp_path / "five", tensors | {"m4.weight": codes}, None)
     for command in (fp8conv.dequantize, fp8conv.quantize):
-        with pytest.raises(InputError, match=r"m4\.weight is 8-bit and has no scale"):
+        with pytest.raises(InputError, match=r"m4\.weight is quantized and has no scale"):
             command(source, tmp_path / "none")
 
 
@@ -214,9 +214,9 @@ def test_a_scheme_is_never_guessed_from_shapes(tmp_path):
         fp8conv.dequantize(source, tmp_path / "out")
 
 
-INT4 = {
+INT3 = {
     "quant_method": "compressed-tensors",
-    "config_groups": {"g": {"targets": ["Linear"], "weights": {"num_bits": 4}}},
+    "config_groups": {"g": {"targets": ["Linear"], "weights": {"num_bits": 3}}},
 }
 ASYMMETRIC = {
     "quant_method": "compressed-tensors",
@@ -229,10 +229,9 @@ ASYMMETRIC = {
     [
         ({"quant_method": "gptq"}, "qweight", torch.int32, "gptq"),
         ({"quant_method": "awq"}, "qweight", torch.int32, "awq"),
-        ({"quant_method": "mxfp4"}, "weight", torch.uint8, "mxfp4"),
-        (INT4, "weight_packed", torch.int32, "4-bit"),
+        (INT3, "weight_packed", torch.int32, "3-bit"),
         (ASYMMETRIC, "weight", torch.int8, "asymmetric"),
-        (modelopt("NVFP4"), "weight", torch.uint8, "NVFP4"),
+        (modelopt("NVFP4_AWQ"), "weight", torch.uint8, "NVFP4_AWQ"),
         (None, "qweight", torch.int32, "GPTQ"),
         (None, "weight", torch.uint8, "packed into U8"),
     ],

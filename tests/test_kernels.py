@@ -17,6 +17,8 @@ DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 ELEMENTS = ["e4m3", "e5m2", "e4m3fnuz", "int8"]
 SCALES = ["f32", "bf16", "f16", "pow2", "e8m0"]
 MX = {"group": (1, 32), "scale": "e8m0"}
+FP4 = {"dtype": "e2m1"}
+NVFP4 = FP4 | {"group": (1, 16), "scale": "e4m3"}
 SCHEMES = [
     *(
         Scheme(dtype=dtype, group=group)
@@ -34,6 +36,11 @@ SCHEMES = [
     Scheme(group=(3, 5), dtype="int8", ties="away", bounds=(-128, 100)),
     Scheme(group=(2, 24), alignment=7),
     Scheme(group=(300, 3000)),
+    Scheme(**FP4, **MX, scale_rounding="even"),
+    Scheme(**NVFP4),
+    Scheme(**NVFP4, search=True, scale_layout="128x4"),
+    Scheme(**NVFP4, search=True, alignment=48),
+    Scheme(**FP4, group=(1, 48), scale="bf16"),
 ]
 SHAPES = [(1, 1), (1, 33), (7, 5), (130, 257), (576, 256), (40, 4100), (3, 33000)]
 
@@ -46,18 +53,21 @@ def check(x, scheme, device, scales=None):
         ops.quantize(x.to(device), scheme, scales=laid_out, measure=m) for m in (False, True)
     )
     try:
-        codes, grid = reference.quantize(stored, scheme.format, scheme.method, scales)
+        right = reference.quantize(stored, scheme.format, scheme.method, scales)
     except ValueError:
         assert plain.status.read().flags == measured.status.read().flags == flags.OVERFLOW
         return
+    codes, grid, global_scale = right
     for result in (plain, measured):
         result.status.check()
+        if scheme.format.global_scale:
+            assert_same_bytes(result.global_scale, global_scale, f"global scale, {scheme}")
         assert_same_bytes(
             result.scales, reference.lay_out(grid, scheme.format), f"scales, {scheme}"
         )
         assert_same_bytes(result.codes, codes.T if scheme.format.transposed else codes, f"{scheme}")
 
-    decoded = reference.dequantize(codes, grid, scheme.format, stored.shape[1])
+    decoded = reference.dequantize(right, scheme.format, stored.shape[1])
     for dtype in DTYPES:
         expected = (decoded.T if scheme.format.transposed else decoded).to(dtype)
         values, status = ops.dequantize(plain, dtype)
@@ -65,12 +75,13 @@ def check(x, scheme, device, scales=None):
         assert int(status.flags) == (0 if expected.isfinite().all() else flags.OVERFLOW)
 
     report, error = measured.status.read(), decoded.double() - stored.double()
-    v = stored.float() / reference.spread(grid, scheme.format, *stored.shape)
+    v = stored.float() / reference.scale_of_each(grid, global_scale, scheme.format, *stored.shape)
     low, high = (
         bound * (1 + 2**-20) for bound in scheme.method.rounding.limits(scheme.format.element)
     )
     assert report.clipped == ((v < low) | (v > high)).sum()
-    assert report.underflowed == ((codes[:, : v.shape[1]].float() == 0) & (stored != 0)).sum()
+    code_values = reference.code_values(codes, scheme.format)[:, : v.shape[1]]
+    assert report.underflowed == ((code_values == 0) & (stored != 0)).sum()
     if stored.abs().max().item() > 2.0**-60 and 1e-6 < v.abs().max() < 1e9:
         assert report.signal == pytest.approx(stored.double().square().sum().item(), rel=1e-4)
         assert report.noise == pytest.approx(error.square().sum().item(), rel=1e-4, abs=1e-70)
@@ -136,6 +147,42 @@ def schemes(draw):
     )
 
 
+@st.composite
+def schemes_of_4_bits(draw):
+    options = {
+        "scale_layout": draw(st.sampled_from(["linear", "128x4", "8x4"])),
+        "alignment": draw(st.sampled_from([1, 1, 3, 32, 128])),
+    }
+    if draw(st.booleans()):
+        return Scheme(**NVFP4, search=draw(st.booleans()), **options)
+    scale = draw(st.sampled_from(SCALES))
+    roundings = ["rceil", "floor", "even"] if scale in SCALES[3:] else ["rceil"]
+    options["scale_rounding"] = draw(st.sampled_from(roundings))
+    group = (1, draw(st.sampled_from([16, 32, 48, 128, 1024])))
+    return Scheme(**FP4, group=group, scale=scale, **options)
+
+
+@settings(max_examples=150)
+@given(schemes_of_4_bits(), st.integers(1, 300), st.integers(1, 2500), st.sampled_from(DTYPES))
+def test_random_4_bit_schemes_and_shapes(device, scheme, rows, cols, dtype):
+    check(awkward(rows, cols, dtype, seed=rows), scheme, device)
+
+
+@pytest.mark.parametrize("search", [False, True])
+@pytest.mark.parametrize("size", [2.0**-140, 2.0**-120, 1e-20, 1, 1e20, 1e38])
+def test_nvfp4_of_any_magnitude(size, search, every_device):
+    x = weights(64, 272, dtype=torch.float32) * 2.0 ** -torch.arange(64)[:, None].div(3)
+    check((x.double() * size * 30).float(), Scheme(**NVFP4, search=search), every_device)
+
+
+def test_float32_values_next_to_an_e2m1_tie(every_device):
+    scales = weights(2000, 1, dtype=torch.float32).abs() + 1e-6
+    ties = torch.tensor([0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5, 7])
+    middle = torch.cat([ties, -ties]) * scales
+    x = torch.cat([(middle.view(torch.int32) + step).view(torch.float32) for step in (-1, 0, 1)], 1)
+    check(x, Scheme(**FP4, group=(1, 48)), every_device, scales)
+
+
 @settings(max_examples=300)
 @given(schemes(), st.integers(1, 300), st.integers(1, 2500), st.sampled_from(DTYPES))
 def test_random_schemes_and_shapes(device, scheme, rows, cols, dtype):
@@ -153,11 +200,12 @@ def test_a_matrix_large_enough_for_threads_and_strided_blocks(scheme, device, mo
 def test_non_finite_input_is_flagged(scheme, bad, device):
     for dtype in DTYPES:
         x = weights(130, 257, dtype=dtype)
-        given_scales = ops.compute_scales(x.to(device), scheme).values
+        sound = ops.quantize(x.to(device), scheme)
         x[129, 256] = bad
-        for scales in (None, given_scales):
+        one = {"global_scale": sound.global_scale}
+        for known in ({}, one, one | {"scales": sound.scales}):
             with pytest.raises(InputError, match="NaN or Inf"):
-                ops.quantize(x.to(device), scheme, scales=scales).status.check()
+                ops.quantize(x.to(device), scheme, **known).status.check()
 
 
 @pytest.mark.parametrize("scheme", SCHEMES, ids=str)
@@ -226,11 +274,12 @@ def test_the_reference_is_the_same_on_cuda(scheme):
         strict=True,
     )
     for on_gpu, on_cpu in pairs:
-        assert_same_bytes(on_gpu, on_cpu)
+        if on_cpu is not None:
+            assert_same_bytes(on_gpu, on_cpu)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("scheme", [*SCHEMES[:4], *SCHEMES[11:14:2]], ids=str)
+@pytest.mark.parametrize("scheme", [*SCHEMES[:4], *SCHEMES[11:14:2], SCHEMES[-3]], ids=str)
 def test_more_than_2_to_the_31_elements(scheme):
     x = torch.empty(65537, 32768, dtype=torch.bfloat16, device="cuda").normal_()
     on_gpu, on_cpu = ops.quantize(x, scheme), ops.quantize(x.cpu(), scheme)
@@ -238,4 +287,5 @@ def test_more_than_2_to_the_31_elements(scheme):
         assert torch.equal(ours.view(torch.uint8), theirs.view(torch.uint8).cuda())
     decoded = ops.dequantize(on_gpu).values
     assert torch.equal(decoded, ops.dequantize(on_cpu).values.cuda())
-    assert (decoded[-1].float() - x[-1]).norm() < 0.04 * x[-1].float().norm()
+    allowed = 0.1 if scheme.dtype == "e2m1" else 0.04
+    assert (decoded[-1].float() - x[-1]).norm() < allowed * x[-1].float().norm()

@@ -6,9 +6,10 @@ import ml_dtypes
 import pytest
 import torch
 from tensors import assert_same_bytes, awkward, every_finite, weights
-from test_kernels import MX, SCHEMES
+from test_kernels import FP4, MX, NVFP4, SCHEMES
 
 from fp8conv import InputError, ops
+from fp8conv.formats import reference
 from fp8conv.ops import Scheme
 
 
@@ -58,6 +59,65 @@ def test_casts_equal_ml_dtypes(element, theirs, every_device):
     assert_same_bytes(result.codes, torch.from_numpy(expected.view("uint8")))
     decoded = ops.dequantize(result, torch.float32).values
     assert_same_bytes(decoded, torch.from_numpy(expected.astype("float32")))
+
+
+def test_mxfp4_equals_torchao(device):
+    from torchao.prototype.mx_formats.config import ScaleCalculationMode
+    from torchao.prototype.mx_formats.mx_tensor import to_mx
+
+    x = weights(333, 224) * 2.0 ** torch.arange(-14, 14).repeat_interleave(8).bfloat16()
+    for rounding in ("even", "floor", "rceil"):
+        scales, codes = to_mx(x, torch.float4_e2m1fn_x2, 32, ScaleCalculationMode[rounding.upper()])
+        ours = ops.quantize(x.to(device), Scheme(**FP4, **MX, scale_rounding=rounding))
+        assert_same_bytes(ours.scales, scales, rounding)
+        assert_same_bytes(ours.codes, codes, rounding)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_nvfp4_equals_torchao_but_for_exact_ties(seed, device):
+    """It divides in another order than ModelOpt, so the two part where a quotient is a tie."""
+    from torchao.prototype.mx_formats import nvfp4_tensor as theirs
+
+    x = weights(333, 224, seed=seed)
+    global_scale = theirs.per_tensor_amax_to_scale(x.abs().max().float())
+    scales, codes = theirs.nvfp4_quantize(x, 16, global_scale)
+    ours = ops.quantize(x.to(device), Scheme(**NVFP4))
+    assert_same_bytes(ours.global_scale, global_scale)
+    assert_same_bytes(ours.scales, scales)
+    format = ours.scheme.format
+    differ = reference.code_values(ours.codes.cpu(), format) != reference.code_values(codes, format)
+    quotients = x.abs() / reference.scale_of_each(scales, global_scale, format, *x.shape)
+    ties = torch.tensor([0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5])
+    assert ((quotients[differ][:, None] / ties - 1).abs().amin(1) < 2**-22).all()
+    assert differ.float().mean() < 0.003
+
+
+def test_e2m1_casts_equal_ml_dtypes(every_device):
+    x = every_finite(torch.bfloat16)
+    x = x[x.abs() <= 6]
+    expected = x.float().numpy().astype(ml_dtypes.float4_e2m1fn)
+    scheme = Scheme(**FP4, group=(1, 16), scale_from=1.0)
+    result = ops.quantize(x.to(every_device), scheme)
+    nibbles = torch.from_numpy(expected.view("uint8"))
+    assert_same_bytes(result.codes, nibbles[0::2] + 16 * nibbles[1::2])
+    decoded = ops.dequantize(ops.Quantized(result.codes, result.scales, scheme), torch.float32)
+    assert_same_bytes(decoded.values, torch.from_numpy(expected.astype("float32")))
+
+
+def test_a_search_cuts_the_squared_error_by_a_quarter(device):
+    x = weights(256, 1024).to(device)
+    plain, searched = (
+        ops.quantize(x, scheme, measure=True).status.read().noise
+        for scheme in (Scheme(**NVFP4), "nvfp4")
+    )
+    assert searched < 0.75 * plain
+
+
+def test_no_nvfp4_scale_is_one_that_marlin_takes_for_zero(device):
+    x = awkward(130, 256, torch.bfloat16).to(device)
+    for scheme in (Scheme(**NVFP4), "nvfp4"):
+        assert ops.quantize(x, scheme).scales.float().min() == 2.0**-6
+        assert ops.quantize(0 * x, scheme).global_scale == 1
 
 
 def test_the_8x4_layout_follows_flashinfers_formula(device):
@@ -124,7 +184,8 @@ def test_scales_alone_then_given_scales_then_fake(scheme, device):
     x = awkward(130, 257, torch.float16).to(device)
     whole = ops.quantize(x, scheme)
     scales = ops.compute_scales(x, scheme).values
-    assert_same_result(ops.quantize(x, scheme, scales=scales), whole)
+    given = ops.quantize(x, scheme, scales=scales, global_scale=whole.global_scale)
+    assert_same_result(given, whole)
     assert_same_bytes(scales, whole.scales)
     assert_same_bytes(ops.fake_quantize(x, scheme).values, ops.dequantize(whole).values)
 
@@ -155,6 +216,10 @@ def test_arguments_that_kernels_could_not_read_safely_are_refused():
         (lambda: ops.quantize(x, scales=torch.ones(4, 1).half()), "float32"),
         (lambda: ops.quantize(x, Scheme(group=(1, 32)), scales=torch.ones(2, 4)), "shape"),
         (lambda: ops.quantize(x, smoothing=(torch.ones(4), torch.ones(4))), "64 values"),
+        (lambda: ops.quantize(x, global_scale=torch.ones(())), "no other has one"),
+        (lambda: ops.quantize(x, "nvfp4", global_scale=torch.ones(2)), "must be 1 values"),
+        (lambda: ops.quantize(x, "nvfp4", global_scale=torch.zeros(())).status.check(), "zero"),
+        (lambda: ops.quantize(x, "nvfp4", scales=ops.quantize(x, "nvfp4").scales), "global_scale"),
         (lambda: ops.quantize(x.to("meta")), "CPU or a CUDA device"),
         (lambda: ops.quantize(x, Scheme(scale_from="s.safetensors")), "reads no files"),
         (lambda: ops.quantize(x, scales=torch.zeros(4, 1)).status.check(), "scale that is zero"),

@@ -65,6 +65,11 @@ class Cpu final : public Backend {
         store_scale(task, row, col, choose_scale(*grid++, largest_code, task.format, flags));
   }
 
+  void make_global_scale(const Task& task, const uint32_t* amax, float largest_value,
+                         float* reciprocal) override {
+    store_global_scale(task, *amax, largest_value, reciprocal, task.report->flags);
+  }
+
   void encode(const Task& task) override {
     split(task, task.finds_scales() ? task.group_rows : 1, kernels->encode);
   }

@@ -2,7 +2,7 @@
 // one scale per column, and a branch-free loop that the compiler vectorizes does the rest.
 #include "kernels.h"
 
-#include "../arithmetic.h"
+#include "../nvfp4.h"
 
 namespace fp8conv {
 namespace {
@@ -35,6 +35,24 @@ void for_each_block(const Task& task, int64_t first, int64_t last, int64_t width
         f(top, bottom, col, int(lesser<int64_t>(kRun, right - col)));
     }
   }
+}
+
+// log2(N) perfect shuffles of N x N items transpose them; each shuffle is a few vector unpacks.
+template <class T, int N>
+INLINE void transpose_tile(const T* in, int64_t in_pitch, T* out, int64_t out_pitch) {
+  alignas(64) T a[N * N], b[N * N];
+  T *from = a, *to = b;
+  for (int row = 0; row < N; ++row) memcpy(a + row * N, in + row * in_pitch, N * sizeof(T));
+  for (int round = 1; round < N; round *= 2) {
+    for (int i = 0; i < N * N / 2; ++i) {
+      to[2 * i] = from[i];
+      to[2 * i + 1] = from[i + N * N / 2];
+    }
+    T* const done = to;
+    to = from;
+    from = done;
+  }
+  for (int row = 0; row < N; ++row) memcpy(out + row * out_pitch, from + row * N, N * sizeof(T));
 }
 
 // ---- Group maxima ----
@@ -97,6 +115,52 @@ void find_amax(const Task& task, int64_t first, int64_t last, uint32_t* grid) {
   });
 }
 
+// ---- NVFP4's scales ----
+
+constexpr int kGroupsInRun = kRun / kNvfp4Group;
+
+// Sets the E4M3 scales of the groups in `count` values. The groups are laid side by side, so that
+// each lane of a vector works on one of them. Whole tiles are worked on, padded with zeros.
+template <Dtype D>
+uint32_t choose_nvfp4_scales(const Bits<D>* x, int count, int groups, float global,
+                             const Format format, uint32_t* __restrict best) {
+  constexpr int N = kNvfp4Group;
+  groups = int(ceil_div(groups, N)) * N;
+  alignas(64) Bits<D> padded[kRun], items[N][kGroupsInRun];
+  if (count < groups * N) {
+    memcpy(padded, x, count * sizeof *x);
+    memset(padded + count, 0, (groups * N - count) * sizeof *x);
+    x = padded;
+  }
+  for (int group = 0; group < groups; group += N)
+    transpose_tile<Bits<D>, N>(x + group * N, N, &items[0][group], kGroupsInRun);
+
+  alignas(64) uint32_t nearest[kGroupsInRun];
+  uint32_t largest_amax = 0;
+  for (int group = 0; group < groups; ++group) {
+    Bits<D> amax = 0;
+    UNROLL
+    for (int i = 0; i < N; ++i)
+      amax = greater<Bits<D>>(amax, items[i][group] & FloatType<D>::kMask);
+    const uint32_t bits = to_bits(FloatType<D>::widen(amax));
+    largest_amax = greater(largest_amax, bits);
+    best[group] = nearest[group] = nvfp4::nearest_scale(bits, global, format);
+  }
+  if (format.search) {
+    alignas(64) float sizes[N][kGroupsInRun], least_error[kGroupsInRun];
+    const float reciprocal = 1 / global;
+    for (int i = 0; i < N; ++i)
+      for (int group = 0; group < groups; ++group)
+        sizes[i][group] = FloatType<D>::widen(items[i][group] & FloatType<D>::kMask) * reciprocal;
+    for (int group = 0; group < groups; ++group) least_error[group] = from_bits(kInfinity);
+    for (int distance = nvfp4::kSearchFirst; distance <= nvfp4::kSearchLast; ++distance)
+      for (int group = 0; group < groups; ++group)
+        nvfp4::try_scale([&](int i) { return sizes[i][group]; }, nearest[group], distance, format,
+                         best[group], least_error[group]);
+  }
+  return nvfp4::flags_for(largest_amax, global);
+}
+
 // ---- The scales of one block, repeated so that each column has its own ----
 
 // The power of two that brings `scale` near 1. Error sums are taken in these units, where their
@@ -117,9 +181,11 @@ struct Scales {
     for (int group = 0, start = 0; start < count; ++group) {
       const float value = scale(group);
       const int length = int(lesser<int64_t>(size, count - start));
-      amax = greater(amax, to_bits(value));
+      amax = greater(amax, magnitude(value));
       if (length == 32)
         for (int i = 0; i < 32; ++i) (of + start)[i] = value;
+      else if (length == 16)
+        for (int i = 0; i < 16; ++i) (of + start)[i] = value;
       else
         for (int i = 0; i < length; ++i) (of + start)[i] = value;
       start += length;
@@ -127,10 +193,11 @@ struct Scales {
     factor = unit_factor(from_bits(amax));
   }
 
+  template <Element E>
   void load(const Task task, int64_t top, int64_t col, int count) {
     const int64_t row = top / task.group_rows, group = col / task.group_cols;
     uint32_t flags = 0;
-    fill(task.group_cols, count, [&](int i) { return load_scale(task, row, group + i, flags); });
+    fill(task.group_cols, count, [&](int i) { return load_scale<E>(task, row, group + i, flags); });
     task.report->flags |= flags;
   }
 
@@ -149,7 +216,43 @@ struct Scales {
     });
     task.report->flags |= flags;
   }
+
+  template <Dtype D>
+  void compute_nvfp4(const Task task, int64_t row, int64_t col, int count) {
+    alignas(64) uint32_t chosen[kGroupsInRun];
+    const float global = *task.global_scale;
+    const int real = int(real_columns(task, col, count)), groups = ceil_div(count, kNvfp4Group);
+    task.report->flags |= choose_nvfp4_scales<D>(values_at<D>(task, row, col), real, groups, global,
+                                                 task.format, chosen);
+    fill(kNvfp4Group, count, [&](int i) {
+      return nvfp4::store_scale(task, row, col / kNvfp4Group + i, chosen[i], global);
+    });
+  }
 };
+
+// ---- 4-bit codes, which the loops below handle as a byte each ----
+
+template <Element E>
+uint8_t* codes_at(const Task& task, int64_t row, int64_t col) {
+  return task.codes + (row * task.pitch + col) / (8 / bits_of(E));
+}
+
+void pack(const uint8_t* __restrict codes, uint8_t* __restrict bytes, int count,
+          const Format format) {
+  for (int i = 0; i < count / 2; ++i) {
+    const uint8_t first = codes[2 * i] & 15, second = codes[2 * i + 1] & 15;
+    bytes[i] = format.high_nibble_first ? first << 4 | second : second << 4 | first;
+  }
+}
+
+void unpack(const uint8_t* __restrict bytes, uint8_t* __restrict codes, int count,
+            const Format format) {
+  for (int i = 0; i < (count + 1) / 2; ++i) {
+    const uint8_t low = bytes[i] & 15, high = bytes[i] >> 4;
+    codes[2 * i] = format.high_nibble_first ? high : low;
+    codes[2 * i + 1] = format.high_nibble_first ? low : high;
+  }
+}
 
 // ---- One run of one row ----
 
@@ -170,12 +273,12 @@ INLINE float plus_square(float sum, float x) {
 }
 
 // The first loop works on floats. The second does all that can be done on narrow integers, of which
-// a vector holds more. So the FP8 types round only magnitudes in the first, and get their signs
+// a vector holds more. So the float types round only magnitudes in the first, and get their signs
 // after.
 template <Dtype D, Element E, bool kMeasure>
 void encode_run(const Bits<D>* __restrict x, const Scales& scales, uint8_t* __restrict codes,
                 int count, const Format format, Report& report) {
-  constexpr bool kSigned = E == Element::int8;
+  constexpr bool kSigned = is_integer(E);
   alignas(64) uint32_t wide[kRun];
   const float factor = scales.factor;
   float signal = 0, noise = 0;
@@ -226,37 +329,48 @@ void encode_run(const Bits<D>* __restrict x, const Scales& scales, uint8_t* __re
 void encode(const Task& task, int64_t first, int64_t last) {
   with_types(task, [&](auto d, auto e) {
     constexpr Dtype D = d();
-    const auto run = task.measure ? encode_run<D, e(), true> : encode_run<D, e(), false>;
+    constexpr Element E = e();
+    const auto run = task.measure ? encode_run<D, E, true> : encode_run<D, E, false>;
     Scales scales;
-    constexpr float kMax = CodeType<e()>::kMax;
-    const bool bounded = task.format.highest < kMax || task.format.lowest > -kMax;
-    scales.may_clip =
-        task.scale_source == ScaleSource::given || task.format.round_scales_down || bounded;
+    alignas(64) uint8_t unpacked[kRun];
+    constexpr float kMax = CodeType<E>::kMax;
+    const Format& format = task.format;
+    const bool is_nvfp4 = format.scale == ScaleType::e4m3;
+    const bool bounded = format.highest < kMax || format.lowest > -kMax;
+    scales.may_clip = task.scale_source == ScaleSource::given || bounded || is_nvfp4 ||
+                      format.scale_rounding != ScaleRounding::rceil;
     for_each_block(task, first, last, task.pitch, [&](auto top, auto bottom, auto col, int count) {
       const int real = int(real_columns(task, col, count));
-      if (task.finds_scales())
-        scales.compute<D>(task, kMax, top, bottom, col, count);
+      if (!task.finds_scales())
+        scales.load<E>(task, top, col, real);
+      else if (is_nvfp4)
+        scales.compute_nvfp4<D>(task, top, col, count);
       else
-        scales.load(task, top, col, real);
+        scales.compute<D>(task, kMax, top, bottom, col, count);
       for (int64_t row = top; task.codes && row < bottom; ++row) {
-        uint8_t* codes = task.codes + row * task.pitch + col;
-        run(values_at<D>(task, row, col), scales, codes, real, task.format, *task.report);
-        memset(codes + real, task.format.code_offset, count - real);
+        uint8_t* codes = bits_of(E) == 4 ? unpacked : codes_at<E>(task, row, col);
+        run(values_at<D>(task, row, col), scales, codes, real, format, *task.report);
+        memset(codes + real, format.code_offset, count - real);
+        if (bits_of(E) == 4) pack(unpacked, codes_at<E>(task, row, col), count, format);
       }
     });
   });
 }
 
 // Calls f(values, scales, codes, count) for each run of a task whose codes and scales exist.
-template <Dtype D, class F>
+template <Dtype D, Element E, class F>
 void for_each_encoded_run(const Task& task, int64_t first, int64_t last, F&& f) {
   Scales scales;
   alignas(64) Bits<D> discarded[kRun];
+  alignas(64) uint8_t unpacked[kRun];
   for_each_block(task, first, last, task.cols, [&](auto top, auto bottom, auto col, int count) {
-    scales.load(task, top, col, count);
-    for (int64_t row = top; row < bottom; ++row)
+    scales.load<E>(task, top, col, count);
+    for (int64_t row = top; row < bottom; ++row) {
+      const uint8_t* codes = codes_at<E>(task, row, col);
+      if (bits_of(E) == 4) unpack(codes, unpacked, count, task.format);
       f(task.values ? values_at<D>(task, row, col) : discarded, scales,
-        task.codes + row * task.pitch + col, count);
+        bits_of(E) == 4 ? unpacked : codes, count);
+    }
   });
 }
 
@@ -275,15 +389,17 @@ void decode(const Task& task, int64_t first, int64_t last) {
   with_types(task, [&](auto d, auto e) {
     constexpr Dtype D = d();
     constexpr Element E = e();
-    for_each_encoded_run<D>(task, first, last, [&](auto* y, auto& scales, auto* codes, int count) {
-      decode_run<D, E>(y, scales, codes, count, task.format, *task.report);
-    });
+    for_each_encoded_run<D, E>(
+        task, first, last, [&](auto* y, auto& scales, auto* codes, int count) {
+          decode_run<D, E>(y, scales, codes, count, task.format, *task.report);
+        });
   });
 }
 
 template <Dtype D, Element E>
 void compare_run(const Bits<D>* __restrict x, const Scales& scales, const uint8_t* __restrict codes,
-                 int count, const Format format, const Tolerance tolerance, Report& report) {
+                 int count, const Format format, const Tolerance tolerance, float stand_in,
+                 Report& report) {
   alignas(64) float decoded[kRun];
   for (int i = 0; i < count; ++i) decoded[i] = CodeType<E>::decode(codes[i], format);
   const float factor = scales.factor;
@@ -296,7 +412,8 @@ void compare_run(const Bits<D>* __restrict x, const Scales& scales, const uint8_
     noise += (error * factor) * (error * factor);
     worst = greater(worst, magnitude(error));
     peak = greater(peak, magnitude(decoded[i]));
-    excess += is_excess<E>(value / scales.of[i], decoded[i], format, tolerance);
+    const float divisor = E == Element::e2m1 && scales.of[i] == 0 ? stand_in : scales.of[i];
+    excess += is_excess<E>(value / divisor, decoded[i], format, tolerance);
   }
   add_errors(report, signal, noise, worst, factor);
   report.excess += excess;
@@ -308,9 +425,11 @@ void compare(const Task& task, int64_t first, int64_t last, Tolerance tolerance)
   with_types(task, [&](auto d, auto e) {
     constexpr Dtype D = d();
     constexpr Element E = e();
-    for_each_encoded_run<D>(task, first, last, [&](auto* x, auto& scales, auto* codes, int count) {
-      compare_run<D, E>(x, scales, codes, count, task.format, tolerance, *task.report);
-    });
+    for_each_encoded_run<D, E>(task, first, last,
+                               [&](auto* x, auto& scales, auto* codes, int count) {
+                                 compare_run<D, E>(x, scales, codes, count, task.format, tolerance,
+                                                   stand_in_for_zero_scale(task), *task.report);
+                               });
   });
 }
 
@@ -386,24 +505,6 @@ void compare_floats(const void* expected, Dtype expected_dtype, const void* actu
 }
 
 // ---- Transposition ----
-
-// log2(N) perfect shuffles of N x N items transpose them; each shuffle is a few vector unpacks.
-template <class T, int N>
-INLINE void transpose_tile(const T* in, int64_t in_pitch, T* out, int64_t out_pitch) {
-  alignas(64) T a[N * N], b[N * N];
-  T *from = a, *to = b;
-  for (int row = 0; row < N; ++row) memcpy(a + row * N, in + row * in_pitch, N * sizeof(T));
-  for (int round = 1; round < N; round *= 2) {
-    for (int i = 0; i < N * N / 2; ++i) {
-      to[2 * i] = from[i];
-      to[2 * i + 1] = from[i + N * N / 2];
-    }
-    T* const done = to;
-    to = from;
-    from = done;
-  }
-  for (int row = 0; row < N; ++row) memcpy(out + row * out_pitch, from + row * N, N * sizeof(T));
-}
 
 void transpose(const void* from, void* to, int64_t rows, int64_t cols, int64_t pitch, Dtype dtype) {
   with_dtype(dtype, [&](auto d) {

@@ -61,6 +61,11 @@ class Gpu final : public Backend {
     launch([&] { cuda::make_scales(task, grid, largest_code, stream_); });
   }
 
+  void make_global_scale(const Task& task, const uint32_t* amax, float largest_value,
+                         float* reciprocal) override {
+    launch([&] { cuda::make_global_scale(task, amax, largest_value, reciprocal, stream_); });
+  }
+
   void encode(const Task& task) override {
     launch([&] {
       if (task.finds_scales())

@@ -1,4 +1,4 @@
-// What one thread does with a few neighbouring elements, held in registers.
+// A few neighbouring values, held in one thread's registers.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -32,8 +32,9 @@ DEVICE T* offset(T* matrix, int row, int64_t pitch, int col) {
 template <class T, int N>
 struct Packed {
   static constexpr int kWords = N * sizeof(T) / 4, kPerWord = 4 / sizeof(T);
-  static constexpr int kVector = kWords >= 4 ? 4 : 2, kAlignment = 4 * kVector;
-  using Vector = std::conditional_t<kVector == 4, uint4, uint2>;
+  static constexpr int kVector = kWords >= 4 ? 4 : kWords, kAlignment = 4 * kVector;
+  using Vector =
+      std::conditional_t<kVector == 4, uint4, std::conditional_t<kVector == 2, uint2, uint32_t>>;
   uint32_t words[kWords];
 
   DEVICE T get(int i) const { return T(words[i / kPerWord] >> (i % kPerWord * 8 * sizeof(T))); }
@@ -210,84 +211,6 @@ struct Values : Packed<typename FloatType<D>::Bits, N> {
 #pragma unroll
     for (int i = 0; i < this->kWords; ++i) largest.words[0] = larger(largest.words[0], words[i]);
     return max(magnitude(largest[0]), magnitude(largest[1]));
-  }
-};
-
-// N codes. Ada and later convert two FP8 values in one instruction.
-template <Element E, int N>
-struct Codes : Packed<uint8_t, N> {
-  using Packed<uint8_t, N>::words;
-#if __CUDA_ARCH__ >= 890
-  static constexpr bool kHardware = E == Element::e4m3 || E == Element::e5m2;
-#else
-  static constexpr bool kHardware = false;
-#endif
-
-  static DEVICE uint32_t encode_word(const float (&v)[4]) {
-    uint16_t low, high;
-    if constexpr (E == Element::e4m3) {
-      asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(low) : "f"(v[1]), "f"(v[0]));
-      asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(high) : "f"(v[3]), "f"(v[2]));
-    } else {
-      asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(low) : "f"(v[1]), "f"(v[0]));
-      asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(high) : "f"(v[3]), "f"(v[2]));
-    }
-    uint32_t word;
-    asm("mov.b32 %0, {%1, %2};" : "=r"(word) : "h"(low), "h"(high));
-    return word;
-  }
-
-  static DEVICE float2 decode_pair(uint16_t pair) {
-    uint32_t halves;
-    if constexpr (E == Element::e4m3)
-      asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pair));
-    else
-      asm("cvt.rn.f16x2.e5m2x2 %0, %1;" : "=r"(halves) : "h"(pair));
-    return __half22float2(reinterpret<__half2>(halves));
-  }
-
-  // Sets word `w` from four values over their scales, and gives the values of the four codes.
-  // `kPlain` promises that none clips and that ties go to even.
-  template <bool kPlain>
-  DEVICE void encode(int w, const float (&v)[4], const Format& format, float (&rounded)[4]) {
-    if constexpr (kHardware) {
-      words[w] = encode_word(v);
-      decode(w, format, rounded);
-    } else {
-      uint32_t c[4];
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        if constexpr (kPlain)
-          c[i] = CodeType<E>::encode_within(v[i], rounded[i]);
-        else
-          c[i] = CodeType<E>::encode(v[i], format, rounded[i]);
-      }
-      words[w] = __byte_perm(__byte_perm(c[0], c[1], 0x40), __byte_perm(c[2], c[3], 0x40), 0x5410);
-      if constexpr (E == Element::int8) words[w] ^= format.code_offset * 0x01010101;
-    }
-  }
-
-  DEVICE void decode(int w, const Format& format, float (&out)[4]) const {
-    if constexpr (kHardware) {
-      const float2 low = decode_pair(uint16_t(words[w])), high = decode_pair(words[w] >> 16);
-      out[0] = low.x, out[1] = low.y, out[2] = high.x, out[3] = high.y;
-    } else {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) out[i] = CodeType<E>::decode(this->get(4 * w + i), format);
-    }
-  }
-
-  // How many codes are zero: adding 0x7F to a byte's low bits sets its top bit unless they all are.
-  DEVICE int zeros(const Format& format) const {
-    uint32_t marks = 0;
-#pragma unroll
-    for (int w = 0; w < N / 4; ++w) {
-      const uint32_t word =
-          E == Element::int8 ? words[w] ^ format.code_offset * 0x01010101 : words[w];
-      const uint32_t filled = ((word & 0x7F7F7F7F) + 0x7F7F7F7F) | (E == Element::int8 ? word : 0);
-      marks |= (~filled & 0x80808080) >> w;
-    }
-    return __popc(marks);
   }
 };
 

@@ -22,7 +22,7 @@ __global__ void __launch_bounds__(kThreads, 4)
       row[c] = row[c] * kChunks + c;
     }
     count[c] = row[c] < int(task.rows) ? min(8, int(task.cols) - col[c]) : 0;
-    codes[c].load(offset(task.codes, row[c], task.pitch, col[c]), count[c], is_inner(task, row[c]));
+    codes[c].read(task, row[c], col[c], count[c]);
   }
   uint32_t stored[kChunks];  // All are asked for before any is used, so that the waits overlap.
 #pragma unroll
@@ -38,9 +38,9 @@ __global__ void __launch_bounds__(kThreads, 4)
         (c == 0 || chunks.group_rows.quotient(row[c]) * chunks.group_rows.divisor == row[c])) {
 #pragma unroll
       for (int i = 0; i < 8; ++i)
-        scale[i] = chunks.scale(task, row[c], col[c] + min(i, count[c] - 1), tally.flags);
+        scale[i] = chunks.scale<E>(task, row[c], col[c] + min(i, count[c] - 1), tally.flags);
     }
-    if (kUniform) scale[0] = widen_scale(stored[c], task.format, tally.flags);
+    if (kUniform) scale[0] = widen_scale<E>(stored[c], task, tally.flags);
     float y[8];
 #pragma unroll
     for (int w = 0; w < 2; ++w) {
@@ -57,7 +57,7 @@ __global__ void __launch_bounds__(kThreads, 4)
     for (int i = 0; i < count[c]; ++i, values.shift_in(0), codes[c].shift_in(0))
       if (magnitude(values[0]) >= kInfinity)
         tally.flags |= explain_non_finite(CodeType<E>::decode(codes[c].get(0), task.format),
-                                          chunks.scale(task, row[c], col[c] + i, tally.flags));
+                                          chunks.scale<E>(task, row[c], col[c] + i, tally.flags));
   }
   tally.publish(task.report, false);
 }
@@ -82,10 +82,11 @@ __global__ void __launch_bounds__(kThreads)
   Tally tally;
   for_each_element(task, [&](int row, int col) {
     const float value = FloatType<D>::widen(*Values<D, 8>::address(task, row, col));
-    const float code = CodeType<E>::decode(task.codes[row * task.pitch + col], task.format);
-    const float scale = groups.scale(task, row, col, tally.flags);
+    const float code = CodeType<E>::decode(code_at<E>(task, row, col), task.format);
+    const float scale = groups.scale<E>(task, row, col, tally.flags);
     tally.add(value, code * scale);
-    tally.excess += is_excess<E>(value / scale, code, task.format, tolerance);
+    const float divisor = scale == 0 ? stand_in_for_zero_scale(task) : scale;
+    tally.excess += is_excess<E>(value / divisor, code, task.format, tolerance);
     tally.max_code = max(tally.max_code, magnitude(code));
   });
   if (tally.max_code >= kInfinity) tally.flags |= kBadCode;
@@ -121,7 +122,7 @@ void decode(const Task& task, cudaStream_t stream) {
       decode_kernel<d(), e(), true>
           <<<blocks_for(ceil_div(chunks.count, kThreads * kChunks)), kThreads, 0, stream>>>(task,
                                                                                             chunks);
-    else
+    else if constexpr (bits_of(e()) == 8)  // 4-bit codes always have such runs.
       decode_kernel<d(), e(), false><<<blocks, kThreads, 0, stream>>>(task, chunks);
   });
 }

@@ -1,7 +1,7 @@
 // Quantizing one thread's chunk, and summing what the threads measured.
 #pragma once
 
-#include "chunk.cuh"
+#include "codes.cuh"
 
 namespace fp8conv::cuda {
 

@@ -68,7 +68,7 @@ __global__ void __launch_bounds__(2 * kThreads, kMeasure ? 2 : 3)
       for (int piece = 0; piece < kPieces; ++piece) chunk.pieces[piece] = held[i * kPieces + piece];
       const int down = per_row.quotient(i), col = (i - down * per_row.divisor) * 16;
       encoder.encode<E, kMeasure>(reinterpret<Values<D, 16>>(chunk), task.format, tally)
-          .store(offset(task.codes, top + down, task.pitch, left + col), padded_width - col);
+          .write(task, top + down, left + col, padded_width - col);
     }
     if (group + gridDim.x < groups) __syncthreads();
   }
@@ -78,7 +78,8 @@ __global__ void __launch_bounds__(2 * kThreads, kMeasure ? 2 : 3)
 }  // namespace
 
 bool fits_block(const Task& task) {
-  return task.group_cols >= 16 && group_bytes(task) <= kMaxGroupBytes;
+  return bits_of(task.format.element) == 8 && task.group_cols >= 16 &&
+         group_bytes(task) <= kMaxGroupBytes;
 }
 
 void encode_block(const Task& task, cudaStream_t stream) {
@@ -88,7 +89,7 @@ void encode_block(const Task& task, cudaStream_t stream) {
   const int per_thread = task.measure && bytes > 32 << 10 ? 256 : 128;
   const unsigned threads = std::min<unsigned>(ceil_div(bytes, 32 * per_thread) * 32, 2 * kThreads);
   const uint32_t groups = checked_count(task.grid_rows * task.grid_cols);
-  with_types_and_measure(task, [&](auto d, auto e, auto measure) {
+  with_8_bit_types_and_measure(task, [&](auto d, auto e, auto measure) {
     const auto kernel = block_kernel<d(), e(), measure()>;
     if (bytes > 40 << 10)
       cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kMaxGroupBytes);

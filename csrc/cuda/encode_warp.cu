@@ -1,5 +1,6 @@
-// Quantizes groups that a few lanes of one warp can hold: MX, 1x128 and short rows. It also takes
-// the transpose of a matrix, and any matrix whose scales are stored already.
+// Quantizes groups that a few lanes of one warp can hold: MX, NVFP4, 1x128 and short rows. It also
+// takes the transpose of a matrix, and any matrix whose scales are stored already.
+#include "../nvfp4.h"
 #include "launch.cuh"
 
 namespace fp8conv::cuda {
@@ -28,20 +29,44 @@ DEVICE void encode_among(int lanes, const Values<D, 16>& values, const Task& tas
     if ((threadIdx.x & (lanes - 1)) == 0)
       store_scale(task, row, chunks.group_cols.quotient(col), scale);
   } else if (col < int(task.cols)) {
-    scale = chunks.scale(task, row, col, tally.flags);
+    scale = chunks.scale<E>(task, row, col, tally.flags);
   }
   if (task.codes)
     Encoder(own, scale, task.format)
         .encode<E, kMeasure>(values, task.format, tally)
-        .store(offset(task.codes, row, task.pitch, col), int(task.pitch) - col);
+        .write(task, row, col, int(task.pitch) - col);
+}
+
+// A thread holds a whole group, so it needs no other.
+template <bool kMeasure, Dtype D>
+DEVICE void encode_nvfp4(const Values<D, 16>& values, const Task& task, float global, int row,
+                         int col, Tally& tally) {
+  if (row >= int(task.rows)) return;
+  const uint32_t amax = values.amax(), nearest = nvfp4::nearest_scale(amax, global, task.format);
+  tally.flags |= nvfp4::flags_for(amax, global);
+  uint32_t best = nearest;
+  if (task.format.search) {
+    const float reciprocal = 1 / global;
+    float sizes[16], least_error = from_bits(kInfinity);
+#pragma unroll
+    for (int i = 0; i < 16; ++i) sizes[i] = fabsf(values[i]) * reciprocal;
+#pragma unroll 1
+    for (int distance = nvfp4::kSearchFirst; distance <= nvfp4::kSearchLast; ++distance)
+      nvfp4::try_scale([&](int i) { return sizes[i]; }, nearest, distance, task.format, best,
+                       least_error);
+  }
+  const float scale = nvfp4::store_scale(task, row, unsigned(col) / 16, best, global);
+  if (task.codes)
+    Encoder(amax, scale, task.format)
+        .encode<Element::e2m1, kMeasure>(values, task.format, tally)
+        .write(task, row, col, int(task.pitch) - col);
 }
 
 constexpr int kChunks = 2;  // Per thread, loaded together to keep memory busy.
 
-template <Dtype D, Element E, bool kMeasure>
-__global__ void __launch_bounds__(kThreads, 4)
-    warp_kernel(const Task task, const Chunks<16> chunks, const int lanes) {
-  Tally tally;
+// Calls f(values, row, col) for each of this thread's chunks.
+template <Dtype D, class F>
+DEVICE void for_each_chunk(const Task& task, const Chunks<16>& chunks, F&& f) {
   for (uint32_t first = blockIdx.x * kThreads * kChunks; first < chunks.count;
        first += gridDim.x * kThreads * kChunks) {
     Values<D, 16> values[kChunks];
@@ -52,9 +77,28 @@ __global__ void __launch_bounds__(kThreads, 4)
       values[i].read(task, row[i], col[i]);
     }
 #pragma unroll
-    for (int i = 0; i < kChunks; ++i)
-      encode_among<E, kMeasure>(lanes, values[i], task, chunks, row[i], col[i], tally);
+    for (int i = 0; i < kChunks; ++i) f(values[i], row[i], col[i]);
   }
+}
+
+template <Dtype D, Element E, bool kMeasure>
+__global__ void __launch_bounds__(kThreads, 4)
+    warp_kernel(const Task task, const Chunks<16> chunks, const int lanes) {
+  Tally tally;
+  for_each_chunk<D>(task, chunks, [&](const Values<D, 16>& values, int row, int col) {
+    encode_among<E, kMeasure>(lanes, values, task, chunks, row, col, tally);
+  });
+  tally.publish(task.report, kMeasure);
+}
+
+template <Dtype D, bool kMeasure>
+__global__ void __launch_bounds__(kThreads, 4)
+    nvfp4_kernel(const Task task, const Chunks<16> chunks) {
+  Tally tally;
+  const float global = *task.global_scale;
+  for_each_chunk<D>(task, chunks, [&](const Values<D, 16>& values, int row, int col) {
+    encode_nvfp4<kMeasure>(values, task, global, row, col, tally);
+  });
   tally.publish(task.report, kMeasure);
 }
 
@@ -142,7 +186,10 @@ void encode_warp(const Task& task, cudaStream_t stream) {
   const Chunks<16> chunks(task, ceil_div(task.pitch, 16 * lanes) * lanes);
   const unsigned blocks = blocks_for(ceil_div(chunks.count, kThreads * kChunks), task.measure);
   with_types_and_measure(task, [&](auto d, auto e, auto measure) {
-    warp_kernel<d(), e(), measure()><<<blocks, kThreads, 0, stream>>>(task, chunks, lanes);
+    if (task.format.scale == ScaleType::e4m3 && task.finds_scales())
+      nvfp4_kernel<d(), measure()><<<blocks, kThreads, 0, stream>>>(task, chunks);
+    else
+      warp_kernel<d(), e(), measure()><<<blocks, kThreads, 0, stream>>>(task, chunks, lanes);
   });
 }
 
@@ -155,7 +202,7 @@ void encode_transposed(const Task& columns, const Task* rows, cudaStream_t strea
   const IndexDivider across(ceil_div(source.pitch * size_of(columns.dtype), kTileBytes));
   const uint32_t tiles = checked_count(across.divisor * ceil_div(columns.pitch, kTileRows));
   const Direction down{columns, {columns, 1}}, along{source, {source, 1}};
-  with_types_and_measure(columns, [&](auto d, auto e, auto measure) {
+  with_8_bit_types_and_measure(columns, [&](auto d, auto e, auto measure) {
     transposed_kernel<d(), e(), measure()>
         <<<blocks_for(tiles, columns.measure), kThreads, 0, stream>>>(down, along, rows != nullptr,
                                                                       across, tiles);

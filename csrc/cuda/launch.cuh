@@ -49,8 +49,9 @@ struct Chunks {
     col = (chunk - row * per_row.divisor) * N;
   }
 
+  template <Element E>
   DEVICE float scale(const Task& task, int row, int col, uint32_t& flags) const {
-    return load_scale(task, group_rows.quotient(row), group_cols.quotient(col), flags);
+    return load_scale<E>(task, group_rows.quotient(row), group_cols.quotient(col), flags);
   }
 };
 
@@ -58,6 +59,17 @@ template <class F>
 void with_types_and_measure(const Task& task, F&& f) {
   with_types(task, [&](auto d, auto e) {
     with_bool(task.measure, [&](auto measure) { f(d, e, measure); });
+  });
+}
+
+// Only the kernels for groups within a row are built for 4-bit codes.
+template <class F>
+void with_8_bit_types_and_measure(const Task& task, F&& f) {
+  with_types_and_measure(task, [&](auto d, auto e, auto measure) {
+    if constexpr (bits_of(e()) == 8)
+      f(d, e, measure);
+    else
+      throw std::invalid_argument("this kernel does not take 4-bit codes");
   });
 }
 
@@ -69,6 +81,8 @@ void encode_columns(const Task& task, cudaStream_t stream);
 void encode_transposed(const Task& columns, const Task* rows, cudaStream_t stream);
 void find_amax(const Task& task, uint32_t* grid, cudaStream_t stream);
 void make_scales(const Task& task, const uint32_t* grid, float qmax, cudaStream_t stream);
+void make_global_scale(const Task& task, const uint32_t* amax, float largest_value,
+                       float* reciprocal, cudaStream_t stream);
 void decode(const Task& task, cudaStream_t stream);
 void compare(const Task& task, Tolerance tolerance, cudaStream_t stream);
 void smooth(const Task& task, float* smoothed, const float* shift, const float* factor, bool undo,

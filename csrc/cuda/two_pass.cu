@@ -119,6 +119,13 @@ __global__ void __launch_bounds__(kThreads)
   tally.publish(task.report, false);
 }
 
+__global__ void global_scale_kernel(const Task task, const uint32_t* amax,
+                                    const float largest_value, float* reciprocal) {
+  Tally tally;
+  store_global_scale(task, *amax, largest_value, reciprocal, tally.flags);
+  tally.publish(task.report, false);
+}
+
 template <Dtype D, Element E, bool kMeasure>
 __global__ void __launch_bounds__(kThreads, 3) columns_kernel(const Task task, const Tiles tiles) {
   __shared__ float scales[8][32];  // Of item i of lane l, at [i][l].
@@ -129,7 +136,7 @@ __global__ void __launch_bounds__(kThreads, 3) columns_kernel(const Task task, c
     const int col = tile.left + lane * 8, own = col + threadIdx.x / 32;
     scales[threadIdx.x / 32][lane] =
         own < int(task.cols)
-            ? load_scale(task, tile.grid_row, tiles.group_cols.quotient(own), tally.flags)
+            ? load_scale<E>(task, tile.grid_row, tiles.group_cols.quotient(own), tally.flags)
             : 1;
     __syncthreads();
     Divisor divisors[8];
@@ -146,7 +153,7 @@ __global__ void __launch_bounds__(kThreads, 3) columns_kernel(const Task task, c
                     x, [&](int i) { return divisors[i]; }, true, task.format, tally)
               : encode_extreme<E, kMeasure>(
                     x, [&](int i) { return scales[i][lane]; }, task.format, tally);
-      codes.store(offset(task.codes, row, task.pitch, col), int(task.pitch) - col);
+      codes.write(task, row, col, int(task.pitch) - col);
     });
     __syncthreads();
   }
@@ -175,9 +182,14 @@ void make_scales(const Task& task, const uint32_t* grid, float largest_code, cud
       task, IndexDivider(task.grid_cols), groups, grid, largest_code);
 }
 
+void make_global_scale(const Task& task, const uint32_t* amax, float largest_value,
+                       float* reciprocal, cudaStream_t stream) {
+  global_scale_kernel<<<1, 1, 0, stream>>>(task, amax, largest_value, reciprocal);
+}
+
 void encode_columns(const Task& task, cudaStream_t stream) {
   const Tiles tiles(task, 64);
-  with_types_and_measure(task, [&](auto d, auto e, auto measure) {
+  with_8_bit_types_and_measure(task, [&](auto d, auto e, auto measure) {
     columns_kernel<d(), e(), measure()>
         <<<blocks_for(tiles.count, task.measure), kThreads, 0, stream>>>(task, tiles);
   });

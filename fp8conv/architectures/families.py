@@ -73,6 +73,7 @@ class Family:
         self.renames = Renames(own_type, sorted(types - {own_type}))
         self.heads = [LM_HEAD, *(head for head, users in table.heads.items() if users & types)]
         self.stack_forms = {form for form, users in table.stacked.items() if users & types}
+        self.has_interleaved_experts = "interleaved" in self.stack_forms
         self.always_split = bool(table.always_split & types)
         self.never_split = bool(table.never_split & types)
         self.needs_expert_dtype = bool(table.needs_expert_dtype & types)
@@ -119,8 +120,10 @@ class Family:
 
     def fusion_of(self, module: str) -> str | None:
         """A name that is the same for all the modules that engines fuse into one layer."""
-        if fused := experts.experts_module(module):
-            return fused
+        return experts.experts_module(module) or self.matrix_of(module)
+
+    def matrix_of(self, module: str) -> str | None:
+        """A name that is the same for the siblings that engines join into one matrix."""
         parent, _, leaf = module.rpartition(".")
         return f"{parent}.{self._first_fused[leaf]}" if leaf in self._first_fused else None
 
@@ -152,7 +155,7 @@ class Family:
             if as_rows and "rows" in self.stack_forms:
                 return False
             as_transposed = gate_up.shape == (count, cols, 2 * rows) and cols in hidden_sizes
-            if as_transposed and "transposed" in self.stack_forms:
+            if as_transposed and ("transposed" in self.stack_forms or self.has_interleaved_experts):
                 return True
         raise InputError(
             f"cannot tell how {stack.name} {list(stack.shape)} is oriented: the layer's experts do "
@@ -163,7 +166,7 @@ class Family:
         role = self.layer_role(experts.single_modules(stack, 0)[0])
         if role is not Role.LINEAR:
             return role
-        if "interleaved" in self.stack_forms:
+        if self.has_interleaved_experts:
             return Role.INTERLEAVED_STACK
         return Role.LINEAR if self.stack_forms else Role.OTHER_STACK
 

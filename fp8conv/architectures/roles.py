@@ -50,7 +50,8 @@ class Role(Enum):
         moved=False,
     )
     INTERLEAVED_STACK = _Traits(
-        "stacked experts with gate and up interleaved, which no loader takes quantized", moved=False
+        "stacked experts with gate and up interleaved, which loaders take only as MXFP4 (-r mxfp4)",
+        moved=False,
     )
     OTHER_STACK = _Traits(
         "stacked experts in a layout that no loader is known to take quantized", moved=False

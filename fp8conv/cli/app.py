@@ -134,7 +134,7 @@ def quantize(
         str | None,
         typer.Option(
             metavar="NAME",
-            help="Write this dialect instead of the recipe's, such as deepseek or raw.",
+            help="Write this dialect instead of the recipe's, such as modelopt or raw.",
         ),
     ] = None,
     dry_run: DryRun = False,

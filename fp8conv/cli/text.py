@@ -18,6 +18,7 @@ from fp8conv.errors import InputError, counted, printable, some
 from fp8conv.manifest.version1 import Manifest
 from fp8conv.model.results import Calibration, LayerHarm, Logits
 from fp8conv.recipes.recipe import (
+    AUTO,
     DEFAULT_RECIPE,
     Recipe,
     built_in_recipes,
@@ -100,6 +101,9 @@ def _summary(summary: Summary) -> Iterator[str]:
     schemes = f" as {', '.join(summary.schemes)}" if summary.schemes else ""
     kept = f"{summary.kept:,} kept ({summary.kept_share:.1%} of the bytes)"
     yield from _field("tensors", f"{summary.quantized:,} {verb}{schemes}; {kept}")
+    if summary.exact:
+        share = "all" if summary.exact == summary.quantized else f"{summary.exact:,} of the"
+        yield from _field("exact", f"{share} quantized tensors hold the source's values exactly")
     if summary.worst:
         yield from _field("worst SQNR", f"{summary.worst.sqnr:.1f} dB in {summary.worst.name}")
     if summary.tensor_parallel:
@@ -245,7 +249,7 @@ def schema_text(of: str) -> str:
         raise InputError(f"there are schemas for 'recipe' and 'manifest', not for '{of}'")
     schema = msgspec.json.schema(kinds[of])
     if kinds[of] is Recipe:
-        schema["$defs"]["Recipe"]["properties"]["target"]["enum"] = list(TARGETS)
+        schema["$defs"]["Recipe"]["properties"]["target"]["enum"] = [AUTO, *TARGETS]
     return _pretty({"$schema": "https://json-schema.org/draft/2020-12/schema"} | schema)
 
 

@@ -6,7 +6,7 @@ from fp8conv.checkpoint.source import Checkpoint
 from fp8conv.checkpoint.weights import module_of
 from fp8conv.dialects.reading import Contents, read_sound_contents
 from fp8conv.errors import InputError
-from fp8conv.formats.types import ELEMENTS, Element
+from fp8conv.formats.types import BYTE_ELEMENTS, Element
 from fp8conv.model.results import Calibration
 from fp8conv.model.text import TextFiles, TextOptions
 from fp8conv.plan.side_inputs import CALIBRATION_PRODUCER
@@ -30,9 +30,9 @@ def calibrate(
     progress: Progress | None = None,
 ) -> Calibration:
     """Write `M.input_scale`: the largest input of module M, over `dtype`'s largest code."""
-    element = ELEMENTS.get(dtype.lower())
+    element = BYTE_ELEMENTS.get(dtype.lower())
     if element is None:
-        raise InputError(f"dtype must be one of {', '.join(ELEMENTS)}, not '{dtype}'")
+        raise InputError(f"dtype must be one of {', '.join(BYTE_ELEMENTS)}, not '{dtype}'")
     store, name = locate_destination(output, sync=True)
     if name is None:
         raise InputError(f"the output is one file; end its name in {SUFFIX}")
@@ -75,5 +75,7 @@ def _input_scales(contents: Contents, statistics: Statistics, element: Element) 
         if experts.is_stack(weight):
             modules = experts.all_single_modules(weight)
         for module in modules:
-            scales[f"{module}.input_scale"] = scale_for(statistics.input_amax[name], element)
+            scales[f"{module}.input_scale"] = scale_for(
+                statistics.input_amax[name], element.largest
+            )
     return scales

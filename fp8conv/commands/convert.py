@@ -24,7 +24,7 @@ from fp8conv.plan.conversion import Conversion
 from fp8conv.plan.dequantize import plan_dequantize
 from fp8conv.plan.plan import Plan
 from fp8conv.plan.quantize import plan_quantize
-from fp8conv.recipes.recipe import DEFAULT_RECIPE, load_recipe
+from fp8conv.recipes.recipe import AUTO, DEFAULT_RECIPE, load_recipe
 from fp8conv.runtime.executor import Progress
 from fp8conv.runtime.opening import open_executor
 from fp8conv.storage.locate import PathOrUrl, Place
@@ -63,7 +63,7 @@ def quantize(
     """Quantize a checkpoint by a built-in recipe or a YAML file. Raises an `Fp8convError`."""
     loaded = load_recipe(recipe, TARGETS)
     if target is not None:
-        if target.lower() not in TARGETS:
+        if target.lower() not in (AUTO, *TARGETS):
             raise InputError(
                 f"there is no target '{target}'; use one of {nearest(target, TARGETS, 9)}"
             )
@@ -219,6 +219,7 @@ def _summary(
         shards=len(plan.shards),
         resumed_shards=0,
         quantized=count,
+        exact=sum(bool(e.error and e.error.max_error == 0) for e in manifest.tensors.values()),
         kept=sum(len(job.items) for job in conversion.jobs if job.sources) - count,
         kept_share=round(1 - converted_bytes / max(total_bytes, 1), 4),
         worst=worst[0] if worst else None,

@@ -34,6 +34,7 @@ class Summary(Struct, kw_only=True):
     shards: int
     resumed_shards: int
     quantized: int
+    exact: int  # How many of those have no error at all.
     kept: int
     kept_share: float
     worst: Worst | None

@@ -8,13 +8,17 @@ from fp8conv.dialects.comfyui import ComfyUi
 from fp8conv.dialects.compressed_tensors import CompressedTensors
 from fp8conv.dialects.deepseek import DeepSeek
 from fp8conv.dialects.diffusers import Diffusers
+from fp8conv.dialects.gpt_oss import GptOss
 from fp8conv.dialects.modelopt import ModelOpt
+from fp8conv.dialects.quark import Quark
 from fp8conv.dialects.raw import RAW
 
 DIALECTS: tuple[Dialect, ...] = (
     CompressedTensors(),
     DeepSeek(),
     ModelOpt(),
+    GptOss(),
+    Quark(),
     ComfyUi(),
     Diffusers(),
     RAW,

@@ -1,13 +1,15 @@
 """What a dialect must know in order to be read, and a target in order to be written too."""
 
+import struct
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import lru_cache
 from typing import Any, Literal, NoReturn
 
 from msgspec import Struct
 
 from fp8conv.architectures.families import Family
+from fp8conv.architectures.roles import Role
 from fp8conv.checkpoint.files import CONFIG
 from fp8conv.checkpoint.header import Output, Shape
 from fp8conv.checkpoint.source import Checkpoint
@@ -21,6 +23,8 @@ from fp8conv.recipes.scheme import Scheme
 Json = dict[str, Any]
 ONE_FP8_SCALE = Scheme(group="tensor")
 MX_ACTIVATIONS = Scheme(group=(1, 32), scale="e8m0")
+MXFP4_ACTIVATIONS = Scheme(dtype="e2m1", group=(1, 32), scale="e8m0", scale_rounding="even")
+NVFP4_ACTIVATIONS = Scheme(dtype="e2m1", group=(1, 16), scale="e4m3")
 
 
 class DeclaredLayer(Struct, frozen=True, kw_only=True):
@@ -32,6 +36,7 @@ class DeclaredLayer(Struct, frozen=True, kw_only=True):
     asymmetric_activations: bool = False
     exact_scale_shape: bool = False  # Loaders need the scales as a grid, not merely as many.
     shape: Shape | None = None  # Of the values, where that of the codes may differ.
+    scale_leaves: tuple[str, ...] = ()  # If they are not those of the rest of the checkpoint.
     smoothed: bool = False
     also_columnwise: bool = False
 
@@ -55,6 +60,8 @@ class Dialect(ABC):
     name: str
     metadata: tuple[tuple[str, str], ...] = (("format", "pt"),)  # Written to each header.
     metadata_keys: tuple[str, ...] = ()  # Those by which a header describes its quantization.
+    global_scale_leaf = "weight_scale_2"
+    packed_suffix = ""  # It is added to a weight's name if its codes are packed.
     takes_any_tensor = False  # No loader limits what it can quantize, or fuses its layers.
     must_ignore_tied_head = False  # Its loaders quantize a head that has no tensor of its own.
 
@@ -94,8 +101,10 @@ class Target(Dialect):
 
     scale_leaf = "weight_scale"
     scalar_shape: Shape = (1, 1)  # Of a single scale for a whole tensor.
+    quantizes = Role.LINEAR  # Weights of any other role are kept, unless a rule asks for them.
     for_engines = False  # Its loaders need a config.json, fuse layers and split them over GPUs.
     kv_scales: tuple[str, ...] = ()  # What a scale of the KV cache may cover: "tensor" or "head".
+    kv_scale_shape: Shape = (1,)  # Of one that covers a tensor.
     any_shape_recipe = "fp8-channel"  # What to suggest when most weights' shapes do not fit.
 
     @abstractmethod
@@ -103,6 +112,10 @@ class Target(Dialect):
         self, scheme: Scheme, activations: Activations, for_experts: bool
     ) -> str | None:
         """Why it cannot express a scheme, if it cannot."""
+
+    def unsupported_mixture_reason(self, schemes: Collection[Scheme]) -> str | None:
+        """Why it cannot have these schemes in one model, if it cannot."""
+        return None
 
     def unsupported_shape_reason(self, module: str, format: Format, size: Size) -> str | None:
         """Why its loaders cannot take a weight of this size, if they cannot."""
@@ -121,14 +134,13 @@ class Target(Dialect):
     def outputs(self, name: str, shape: Shape, format: Format) -> dict[Part, Output]:
         """The tensors that store a weight of this shape."""
         types = _part_types(shape, format, self.scalar_shape)
-        codes, scales = types["codes"], types["scales"]
-        return {
-            "codes": Output(self.codes_name(name, format), codes.dtype, codes.shape),
-            "scales": Output(sibling(name, self.scale_leaf), scales.dtype, scales.shape),
+        names: dict[Part, str] = {
+            "codes": name + self.packed_suffix if format.is_packed else name,
+            "scales": sibling(name, self.scale_leaf),
         }
-
-    def codes_name(self, name: str, format: Format) -> str:
-        return name
+        if format.global_scale:
+            names["global_scale"] = sibling(name, self.global_scale_leaf)
+        return {part: Output(names[part], each.dtype, each.shape) for part, each in types.items()}
 
     def constants(
         self, name: str, shape: Shape, format: Format, activations: Activations
@@ -136,8 +148,9 @@ class Target(Dialect):
         """The tensors beside a quantized weight that do not depend on its values."""
         return []
 
-    def input_scale(self, name: str) -> Output:
-        return Output(sibling(name, "input_scale"), "F32", self.scalar_shape)
+    def input_scale(self, name: str, format: Format, scale: float) -> ConstantTensor:
+        output = Output(sibling(name, "input_scale"), "F32", self.scalar_shape)
+        return ConstantTensor(output, struct.pack("<f", scale))
 
     def kv_scale_name(self, attention: str, letter: str) -> str:
         """`letter` is k for the keys' scale, and v for the values'."""
@@ -158,6 +171,8 @@ def _part_types(shape: Shape, format: Format, scalar_shape: Shape) -> dict[Part,
     types = dict(format.part_types(*format.stored_size(shape)))
     if format.group.is_whole_tensor:
         types["scales"] = PartType(types["scales"].dtype, scalar_shape)
+    if format.global_scale:
+        types["global_scale"] = PartType(types["global_scale"].dtype, scalar_shape)
     return {part: PartType(each.dtype, shape[:-2] + each.shape) for part, each in types.items()}
 
 
@@ -173,6 +188,6 @@ def quant_method(quantization: Json) -> str:
 
 def unreadable(what: str) -> NoReturn:
     raise InputError(
-        f"its weights are {what}, which fp8conv does not read (it reads symmetric FP8, MXFP8 and "
-        "INT8); start from the unquantized model"
+        f"its weights are {what}, which fp8conv does not read (it reads FP8, MXFP8, NVFP4, MXFP4, "
+        "and symmetric INT8 and INT4); start from the unquantized model"
     )

@@ -20,18 +20,20 @@ from fp8conv.dialects.base import (
     unreadable,
 )
 from fp8conv.errors import InputError
-from fp8conv.formats.format import MX_GROUP, PER_ROW, PER_TENSOR, Format, ScaleLevel, Size
-from fp8conv.formats.types import E4M3, E5M2, E8M0, F32, INT8, POW2, TILES_128X4
+from fp8conv.formats.format import MX_GROUP, NVFP4, PER_ROW, PER_TENSOR, Format, ScaleLevel, Size
+from fp8conv.formats.types import E4M3, E5M2, E8M0, F32, INT8, POW2, TILES_128X4, Packing
 from fp8conv.recipes.recipe import Activations, is_static
 from fp8conv.recipes.scheme import Scheme
 
 _METADATA_KEY, _MARKER, _SENTINEL = "_quantization_metadata", "comfy_quant", "scaled_fp8"
 _MAX_MARKER_BYTES = 65536
+_HIGH_FIRST = Packing(dtype="U8", high_nibble_first=True)
 _FORMATS = {
     "float8_e4m3fn": Format(E4M3, ScaleLevel(PER_TENSOR)),
     "float8_e5m2": Format(E5M2, ScaleLevel(PER_TENSOR)),
     "mxfp8": Format(E4M3, ScaleLevel(MX_GROUP, E8M0, TILES_128X4)),
     "int8_tensorwise": Format(INT8, ScaleLevel(PER_TENSOR)),
+    "nvfp4": replace(NVFP4, scales=replace(NVFP4.scales, layout=TILES_128X4), packing=_HIGH_FIRST),
 }
 _INT8_PER_ROW = Format(INT8, ScaleLevel(PER_ROW))  # Only its scales' shape tells it apart.
 _NAMES = {format: name for name, format in _FORMATS.items()} | {_INT8_PER_ROW: "int8_tensorwise"}
@@ -87,20 +89,25 @@ class ComfyUi(Target):
     def unsupported_reason(
         self, scheme: Scheme, activations: Activations, for_experts: bool
     ) -> str | None:
-        name = _format_name(scheme.format)
+        name = _format_name(self.stored_format(scheme, activations))
         if name is None or not is_plain(scheme, scheme.format.scales.layout):
             return (
-                "it supports e4m3, e5m2 or int8 per tensor, int8 per row, and MXFP8 with "
+                "it supports e4m3, e5m2 or int8 per tensor, int8 per row, and MXFP8 and NVFP4 with "
                 f"scale_layout: 128x4 (see the recipes {self.name}-fp8 and {self.name}-mxfp8)"
             )
-        if is_static(activations) and not name.startswith("float8"):
-            return "static activations are supported only with per-tensor FP8"
+        if is_static(activations) and not name.startswith(("float8", "nvfp4")):
+            return "static activations are supported only with per-tensor FP8 and NVFP4"
         return None
+
+    def stored_format(self, scheme: Scheme, activations: Activations) -> Format:
+        format = scheme.format
+        return replace(format, packing=_HIGH_FIRST) if format.is_nvfp4 else format
 
     def unsupported_shape_reason(self, module: str, format: Format, size: Size) -> str | None:
         # ComfyUI would pad them, and the file would then no longer hold the weight's shape.
-        if format.is_mxfp8 and (size.rows % 32 or size.cols % 32):
-            return "its widths are not multiples of 32"
+        step = format.group.cols
+        if step and (size.rows % step or size.cols % step):
+            return f"its widths are not multiples of {step}"
         return None
 
     def require_loadable(self, source: Checkpoint, single_file: bool) -> None:

@@ -8,12 +8,14 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from fp8conv.architectures.experts import is_expert
+from fp8conv.architectures.experts import experts_module, is_expert
 from fp8conv.architectures.names import LM_HEAD
 from fp8conv.checkpoint.header import Output, Shape
 from fp8conv.checkpoint.source import Checkpoint
 from fp8conv.checkpoint.weights import sibling
 from fp8conv.dialects.base import (
+    MXFP4_ACTIVATIONS,
+    NVFP4_ACTIVATIONS,
     ConstantTensor,
     Declaration,
     DeclaredLayer,
@@ -23,29 +25,49 @@ from fp8conv.dialects.base import (
     quant_method,
     unreadable,
 )
-from fp8conv.dialects.engines import EngineTarget, expert_schemes, has_single_experts
+from fp8conv.dialects.engines import (
+    EngineTarget,
+    activations_of,
+    expert_schemes,
+    has_single_experts,
+)
 from fp8conv.dialects.suffixes import ignore_patterns, target_patterns
 from fp8conv.formats.format import (
     BLOCK,
     MX_GROUP,
+    MXFP4,
     MXFP8,
+    NVFP4,
     PER_ROW,
     PER_TENSOR,
     Format,
     Group,
     ScaleLevel,
 )
-from fp8conv.formats.types import E4M3, E8M0, INT8, UNSIGNED_IN_INT32
+from fp8conv.formats.types import E2M1, E4M3, E8M0, INT4, INT8, UNSIGNED_IN_INT32, GlobalScale
 from fp8conv.recipes.recipe import Activations, is_static
 from fp8conv.recipes.scheme import ScaleName, Scheme
 
 _PACK_QUANTIZED, _MXFP8_QUANTIZED = "pack-quantized", "mxfp8-quantized"
+_NVFP4_QUANTIZED, _MXFP4_QUANTIZED = "nvfp4-pack-quantized", "mxfp4-pack-quantized"
+_NVFP4 = replace(NVFP4, global_scale=GlobalScale(divides=True))
+INPUT_GLOBAL_SCALE = "input_global_scale"  # It is the reciprocal of other dialects' input scale.
+_DROPS_GLOBAL_SCALES = (
+    "transformers would drop the global scales of these NVFP4 experts, and give noise. vLLM and "
+    "SGLang load them; for transformers, run fp8conv dequantize"
+)
+_LOSES_KEPT_EXPERTS = (
+    "transformers would replace these unquantized experts with random ones. vLLM and SGLang load "
+    "them; for transformers, run fp8conv dequantize"
+)
 _SCALE_NAMES: dict[str, ScaleName] = {"BF16": "bf16", "F16": "f16", "F32": "f32"}
 
 
 class CompressedTensors(EngineTarget):
     name = "compressed-tensors"
     scalar_shape = (1,)
+    global_scale_leaf = "weight_global_scale"
+    packed_suffix = "_packed"
     kv_scales = ("tensor", "head")
     must_ignore_tied_head = True
 
@@ -70,10 +92,15 @@ class CompressedTensors(EngineTarget):
         self, scheme: Scheme, activations: Activations, for_experts: bool
     ) -> str | None:
         format, static = scheme.format, is_static(activations)
-        if format.element not in (E4M3, INT8) or not is_plain(scheme):
-            return "it supports only e4m3 and int8, with linear scales, no padding and no smoothing"
-        if format.is_mxfp8:
-            return "static activations are not supported with MXFP8" if static else None
+        if format.element not in (E4M3, INT8, E2M1) or not is_plain(scheme):
+            return (
+                "it supports only e4m3, int8 and e2m1, with linear scales, no padding or smoothing"
+            )
+        if format.is_mxfp8 or format.is_mxfp4:
+            name = f"MXFP{format.element.bits}"
+            return f"static activations are not supported with {name}" if static else None
+        if format.element == E2M1:
+            return None if format.is_nvfp4 else "e2m1 is supported only as NVFP4 and MXFP4"
         if format.scales.type == E8M0:
             return "e8m0 scales are supported only for MXFP8 (e4m3, 1x32)"
         if for_experts and format.element == E4M3 and activations == "none":
@@ -89,17 +116,20 @@ class CompressedTensors(EngineTarget):
     def scheme_for_renamed_layers(self, scheme: Scheme, dtype: str) -> Scheme:
         """transformers 5.17 does not cast a tensor that it renames, and compressed-tensors decodes
         a weight to the type of its scale. Any type but the model's makes the forward pass fail."""
-        if scheme.format.scales.type.power_of_two:
+        if scheme.format.scales.type.power_of_two or scheme.format.is_nvfp4:
             return scheme
         return replace(scheme, scale=_SCALE_NAMES[dtype])
 
     def stored_format(self, scheme: Scheme, activations: Activations) -> Format:
         if scheme.format.element == INT8 and activations == "none":
             return replace(scheme.format, packing=UNSIGNED_IN_INT32)
-        return scheme.format
+        return _NVFP4 if scheme.format.is_nvfp4 else scheme.format
 
-    def codes_name(self, name: str, format: Format) -> str:
-        return f"{name}_packed" if format.packing else name
+    def input_scale(self, name: str, format: Format, scale: float) -> ConstantTensor:
+        if not format.is_nvfp4:
+            return super().input_scale(name, format, scale)
+        output = Output(sibling(name, INPUT_GLOBAL_SCALE), "F32", self.scalar_shape)
+        return ConstantTensor(output, struct.pack("<f", 1 / scale))
 
     def constants(
         self, name: str, shape: Shape, format: Format, activations: Activations
@@ -144,7 +174,7 @@ class CompressedTensors(EngineTarget):
         def is_decoded_by_transformers(scheme: Scheme) -> bool:
             format = self.stored_format(scheme, layers.activations)
             is_plain_fp8 = format.element == E4M3 and format.group in (PER_ROW, PER_TENSOR)
-            return is_plain_fp8 or format.packing is not None
+            return is_plain_fp8 or format.is_packed
 
         notes = []
         if not all(map(is_decoded_by_transformers, expert_schemes(layers))):
@@ -156,12 +186,22 @@ class CompressedTensors(EngineTarget):
             )
         return notes + super().notes(layers)
 
+    def refusal_for_transformers(self, layers: Layers) -> str | None:
+        if any(scheme.format.is_nvfp4 for scheme in expert_schemes(layers)):
+            return _DROPS_GLOBAL_SCALES
+        # Lacking a scheme for the experts, it takes the first. Unless FP8, that means packed.
+        looks_for_packed = next(iter(layers.quantized)).format.element != E4M3
+        all_are_kept = any(map(experts_module, layers.kept)) and not expert_schemes(layers)
+        if looks_for_packed and all_are_kept and not layers.family.always_split:
+            return _LOSES_KEPT_EXPERTS
+        return super().refusal_for_transformers(layers)
+
     def transformers_loses_experts(self, layers: Layers) -> bool:
         if layers.family.never_split:
             return has_single_experts(layers)
         # If some experts are packed, it looks for packed ones in every layer.
         formats = [self.stored_format(s, layers.activations) for s in expert_schemes(layers)]
-        some_are_packed = any(format.packing for format in formats)
+        some_are_packed = any(format.is_packed for format in formats)
         some_are_kept = any(map(is_expert, layers.kept))
         return some_are_packed and some_are_kept and not layers.family.always_split
 
@@ -185,8 +225,12 @@ def _config_group(scheme: Scheme, layers: Layers) -> Json:
     number_type = "int" if format.element.is_integer else "float"
     weights: Json
     inputs: Json = {"strategy": "token"}
-    if format.is_mxfp8:
+    if format.is_mxfp8 or format.is_mxfp4:
         weights = inputs = {"strategy": "group", "group_size": 32, "scale_dtype": "torch.uint8"}
+    elif format.is_nvfp4:
+        weights = {"strategy": "tensor_group", "group_size": 16}
+        weights["scale_dtype"] = "torch.float8_e4m3fn"
+        inputs = weights | {"dynamic": "local"}  # The global scale is stored, and the rest are not.
     elif group == BLOCK:
         weights = {"strategy": "block", "block_structure": list(BLOCK)}
         inputs = {"strategy": "group", "group_size": BLOCK.cols}
@@ -196,12 +240,12 @@ def _config_group(scheme: Scheme, layers: Layers) -> Json:
         weights = {"strategy": "group", "group_size": group.cols}
     static = is_static(layers.activations)
     # vLLM's experts take per-tensor weights only with per-tensor activations.
-    if static or (group == PER_TENSOR and expert_schemes(layers)):
+    if (static and not format.is_nvfp4) or (group == PER_TENSOR and expert_schemes(layers)):
         inputs = {"strategy": "tensor"}
 
     common = {"num_bits": format.element.bits, "type": number_type, "symmetric": True}
     input_activations = None
-    if layers.activations != "none":
+    if activations_of(scheme, layers.activations) != "none":
         input_activations = common | {"dynamic": not static} | inputs
     return {
         "format": _format_name(format, layers.activations),
@@ -213,6 +257,8 @@ def _config_group(scheme: Scheme, layers: Layers) -> Json:
 def _format_name(format: Format, activations: Activations) -> str:
     if format.is_mxfp8:
         return _MXFP8_QUANTIZED
+    if format.element == E2M1:
+        return _NVFP4_QUANTIZED if format.is_nvfp4 else _MXFP4_QUANTIZED
     if format.element.is_integer:
         return _PACK_QUANTIZED if activations == "none" else "int-quantized"
     return "naive-quantized" if activations == "none" else "float-quantized"
@@ -279,27 +325,39 @@ def _declared(group: _ConfigGroup, format_name: str | None) -> DeclaredLayer | N
     weights, inputs = group.weights, group.input_activations
     if weights is None or format_name == "dense":
         return None
-    if weights.num_bits != 8:
-        unreadable(f"{weights.num_bits}-bit")
     if not weights.symmetric or weights.actorder in ("group", "dynamic", True):
         unreadable("asymmetric or reordered")
-    format = Format(
-        element=INT8 if weights.type == "int" else E4M3,
-        scales=ScaleLevel(_scale_group(weights)),
-        packing=UNSIGNED_IN_INT32 if format_name == _PACK_QUANTIZED else None,
-    )
-    if format_name == _MXFP8_QUANTIZED and (format.element, format.group) == (E4M3, MX_GROUP):
-        format = MXFP8
     return DeclaredLayer(
-        format=format,
+        format=_declared_format(weights, format_name),
         activations=_activation_scheme(inputs),
-        static=inputs is not None and not inputs.dynamic,
+        static=inputs is not None and inputs.dynamic in (False, "local"),
         asymmetric_activations=inputs is not None and not inputs.symmetric,
         exact_scale_shape=True,
     )
 
 
+def _declared_format(weights: _Arguments, format_name: str | None) -> Format:
+    if weights.num_bits not in (4, 8):
+        unreadable(f"{weights.num_bits}-bit")
+    if weights.type != "int" and weights.num_bits == 4:
+        format = _NVFP4 if weights.strategy == "tensor_group" else MXFP4
+        if weights.group_size != format.group.cols:
+            unreadable(f"4-bit floats in groups of {weights.group_size}")
+        return format
+    scales = ScaleLevel(_scale_group(weights))
+    if weights.type != "int":
+        is_mx = format_name == _MXFP8_QUANTIZED and scales.group == MX_GROUP
+        return MXFP8 if is_mx else Format(E4M3, scales)
+    if format_name != _PACK_QUANTIZED:  # Each code has a byte then, however few its bits.
+        return Format(INT8, scales)
+    if weights.num_bits == 4 and (scales.group.cols % 16 or scales.group.rows > 1):
+        unreadable(f"INT4 in groups of {scales.group}")
+    return Format(INT4 if weights.num_bits == 4 else INT8, scales, UNSIGNED_IN_INT32)
+
+
 def _activation_scheme(arguments: _Arguments | None) -> Scheme | None:
+    if arguments and arguments.num_bits == 4 and arguments.type != "int":
+        return NVFP4_ACTIVATIONS if arguments.strategy == "tensor_group" else MXFP4_ACTIVATIONS
     if arguments is None or arguments.num_bits != 8:
         return None
     scheme = Scheme(dtype="int8" if arguments.type == "int" else "e4m3", group="tensor")

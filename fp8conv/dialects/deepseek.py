@@ -4,11 +4,14 @@ import re
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
+from fp8conv.architectures.experts import is_expert
 from fp8conv.architectures.names import LM_HEAD
 from fp8conv.checkpoint.source import Checkpoint
 from fp8conv.dialects.base import (
     MX_ACTIVATIONS,
+    NVFP4_ACTIVATIONS,
     ONE_FP8_SCALE,
     Declaration,
     DeclaredLayer,
@@ -18,9 +21,20 @@ from fp8conv.dialects.base import (
     quant_method,
 )
 from fp8conv.dialects.engines import EngineTarget
+from fp8conv.dialects.plain import SCALE_LEAVES
 from fp8conv.errors import InputError
-from fp8conv.formats.format import BLOCK, FP8_PER_TENSOR, MXFP8, Format, Group, ScaleLevel, Size
-from fp8conv.formats.types import E4M3, F32, POW2
+from fp8conv.formats.format import (
+    BLOCK,
+    FP8_PER_TENSOR,
+    MXFP4,
+    MXFP8,
+    NVFP4,
+    Format,
+    Group,
+    ScaleLevel,
+    Size,
+)
+from fp8conv.formats.types import E4M3, F32, POW2, Packing
 from fp8conv.recipes.recipe import Activations
 from fp8conv.recipes.scheme import Scheme
 
@@ -85,7 +99,9 @@ class DeepSeek(EngineTarget):
         lists = [_IgnoreList(entries) for entries in given if entries]
 
         def find(module: str) -> DeclaredLayer | None:
-            return None if lists and all(each.matches(module) for each in lists) else layer
+            if lists and all(each.matches(module) for each in lists):
+                return None
+            return _as_stored(layer, module, checkpoint) if is_expert(module) else layer
 
         return Declaration(
             dialect=self,
@@ -127,3 +143,18 @@ class DeepSeek(EngineTarget):
         if layers.kv_scales:  # SGLang needs this. vLLM waits for its user's --kv-cache-dtype fp8.
             config["kv_cache_quant_algo"] = "FP8"
         return config | {"modules_to_not_convert": layers.kept, "ignored_layers": layers.kept}
+
+
+def _as_stored(layer: DeclaredLayer, expert: str, checkpoint: Checkpoint) -> DeclaredLayer:
+    """DeepSeek-V4's experts can have 4 bits, which only their dtype reliably shows."""
+    codes = checkpoint.tensors.get(f"{expert}.weight")
+    if codes is None or codes.dtype not in ("I8", "U8"):
+        return layer
+    if f"{expert}.weight_scale_2" in checkpoint.tensors:  # NVIDIA's conversion.
+        static = f"{expert}.input_scale" in checkpoint.tensors
+        activations = NVFP4_ACTIVATIONS if static else None
+        return DeclaredLayer(
+            format=NVFP4, activations=activations, static=static, scale_leaves=("weight_scale",)
+        )
+    format = replace(MXFP4, packing=Packing(dtype=codes.dtype))
+    return replace(layer, format=format, scale_leaves=SCALE_LEAVES)

@@ -15,6 +15,8 @@ from fp8conv.dialects.config import (
 )
 from fp8conv.errors import InputError
 from fp8conv.formats.format import ALL, Format, Size
+from fp8conv.formats.types import E2M1
+from fp8conv.recipes.recipe import Activations
 from fp8conv.recipes.scheme import Scheme
 
 _ALTERNATIVES = "-r comfyui-fp8 (for ComfyUI) or --target raw (for your own kernels)"
@@ -26,6 +28,7 @@ _NOT_FOR_TRANSFORMERS = (
 
 class EngineTarget(Target):
     for_engines = True
+    note_on_refusal = "vLLM and SGLang load these experts; for transformers, dequantize."
 
     @abstractmethod
     def quantization_config(self, layers: Layers) -> Json: ...
@@ -70,22 +73,39 @@ class EngineTarget(Target):
 
     def configs(self, config: Json, layers: Layers) -> dict[str, Json]:
         config = dict(config)
-        if self.transformers_loses_experts(layers):
+        if refusal := self.refusal_for_transformers(layers):
             # This is no file's name, so transformers raises an error that quotes it.
-            config[TRANSFORMERS_WEIGHTS] = _NOT_FOR_TRANSFORMERS
+            config[TRANSFORMERS_WEIGHTS] = refusal
         if layers.family.needs_expert_dtype and self.calls_experts_fp8(layers):
             config[EXPERT_DTYPE] = "fp8"
-        if _must_become_bf16(layers):
+        if self._must_become_bf16(layers):
             config = with_dtype(config, "bfloat16") | {"dtype": "bfloat16"}
         return {CONFIG: config | {QUANTIZATION_CONFIG: self.quantization_config(layers)}}
 
     def notes(self, layers: Layers) -> list[str]:
         notes = []
-        if self.transformers_loses_experts(layers):
-            notes.append("vLLM and SGLang load these experts; for transformers, dequantize.")
-        if _must_become_bf16(layers):
-            notes.append("The config's dtype is now bfloat16, as loaders run MXFP8 in no other.")
+        if self.refusal_for_transformers(layers):
+            notes.append(self.note_on_refusal)
+        if any(
+            activations_of(s, layers.activations) != layers.activations for s in layers.quantized
+        ):
+            notes.append("The NVFP4 layers are weight-only, as W4A4 needs activations: static.")
+        if name := self._must_become_bf16(layers):
+            notes.append(f"The config's dtype is now bfloat16, as loaders run {name} in no other.")
         return notes
+
+    def _must_become_bf16(self, layers: Layers) -> str | None:
+        """The name of a format for whose sake the model's dtype must change."""
+        if layers.dtype == "BF16":
+            return None
+        if any(scheme.format.is_mxfp8 for scheme in layers.quantized):
+            return "MXFP8"
+        has_fp4 = any(scheme.format.element == E2M1 for scheme in layers.quantized)
+        return "FP4" if has_fp4 and not self.refusal_for_transformers(layers) else None
+
+    def refusal_for_transformers(self, layers: Layers) -> str | None:
+        """If transformers would load the output wrongly, the error that it must raise instead."""
+        return _NOT_FOR_TRANSFORMERS if self.transformers_loses_experts(layers) else None
 
     def transformers_loses_experts(self, layers: Layers) -> bool:
         """Whether transformers would skip the experts' weights, with no more than a warning."""
@@ -96,6 +116,11 @@ class EngineTarget(Target):
         return True
 
 
+def activations_of(scheme: Scheme, activations: Activations) -> Activations:
+    """No engine finds the global scale of NVFP4 activations as it runs."""
+    return "none" if scheme.format.is_nvfp4 and activations == "dynamic" else activations
+
+
 def has_single_experts(layers: Layers) -> bool:
     lists = [layers.kept, *layers.quantized.values()]
     return any(parse_single(f"{module}.weight") for modules in lists for module in modules)
@@ -103,7 +128,3 @@ def has_single_experts(layers: Layers) -> bool:
 
 def expert_schemes(layers: Layers) -> list[Scheme]:
     return [scheme for scheme, modules in layers.quantized.items() if any(map(is_expert, modules))]
-
-
-def _must_become_bf16(layers: Layers) -> bool:
-    return layers.dtype != "BF16" and any(scheme.format.is_mxfp8 for scheme in layers.quantized)

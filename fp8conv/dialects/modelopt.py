@@ -1,37 +1,61 @@
-"""NVIDIA ModelOpt's unified checkpoints, which fp8conv reads but does not write."""
+"""NVIDIA ModelOpt's unified checkpoints, which TensorRT-LLM, vLLM and SGLang read."""
 
 import fnmatch
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 import msgspec
 from msgspec import Struct
 
+from fp8conv.architectures.experts import experts_module
 from fp8conv.checkpoint.files import read_json
+from fp8conv.checkpoint.header import Output, Shape
 from fp8conv.checkpoint.source import Checkpoint
 from fp8conv.dialects.base import (
     MX_ACTIVATIONS,
+    NVFP4_ACTIVATIONS,
     ONE_FP8_SCALE,
     Declaration,
     DeclaredLayer,
-    Dialect,
     Json,
+    Layers,
+    is_plain,
     quant_method,
     unreadable,
 )
-from fp8conv.formats.format import BLOCK, FP8_PER_TENSOR, MXFP8, PER_ROW, Format, ScaleLevel
+from fp8conv.dialects.engines import EngineTarget, activations_of, expert_schemes
+from fp8conv.formats.format import (
+    BLOCK,
+    FP8_PER_TENSOR,
+    MXFP8,
+    NVFP4,
+    PER_ROW,
+    Format,
+    Part,
+    ScaleLevel,
+)
 from fp8conv.formats.types import E4M3
+from fp8conv.recipes.recipe import Activations, is_static
 from fp8conv.recipes.scheme import Scheme
 
 _CONFIG_FILE = "hf_quant_config.json"
-_ALGORITHMS = {
+_MIXED, _PER_ROW = "MIXED_PRECISION", "FP8_PER_CHANNEL_PER_TOKEN"
+# Engines recognize the dialect by this name. The version is that of the layout that is written.
+_PRODUCER = {"name": "modelopt", "version": "0.49.0"}
+_WRITTEN = {
     "FP8": DeclaredLayer(format=FP8_PER_TENSOR, activations=ONE_FP8_SCALE, static=True),
-    "FP8_PER_CHANNEL_PER_TOKEN": DeclaredLayer(
-        format=Format(E4M3, ScaleLevel(PER_ROW)), activations=Scheme(group="row")
-    ),
-    "FP8_PB_WO": DeclaredLayer(format=Format(E4M3, ScaleLevel(BLOCK))),
+    _PER_ROW: DeclaredLayer(format=Format(E4M3, ScaleLevel(PER_ROW)), activations=Scheme()),
     "MXFP8": DeclaredLayer(format=MXFP8, activations=MX_ACTIVATIONS),
+    "NVFP4": DeclaredLayer(format=NVFP4, activations=NVFP4_ACTIVATIONS, static=True),
+    "W4A16_NVFP4": DeclaredLayer(format=NVFP4),
 }
+_ALGORITHMS = _WRITTEN | {
+    "FP8_PB_WO": DeclaredLayer(format=Format(E4M3, ScaleLevel(BLOCK))),
+}
+_NOT_FOR_TRANSFORMERS = (
+    "transformers does not apply the scales of a ModelOpt checkpoint. TensorRT-LLM, vLLM and "
+    "SGLang load it; for transformers, run fp8conv dequantize"
+)
 
 
 class _Config(Struct):
@@ -40,25 +64,119 @@ class _Config(Struct):
     kv_cache_scheme: Json | str | None = None
     exclude_modules: list[str] | None = None
     ignore: list[str] | None = None
+    config_groups: dict[str, Json] | None = None
     quantized_layers: dict[str, "_Config"] | None = None
 
 
-class ModelOpt(Dialect):
+class ModelOpt(EngineTarget):
     name = "modelopt"
+    scalar_shape = kv_scale_shape = ()
+    kv_scales = ("tensor",)
+    note_on_refusal = (
+        "This is ModelOpt's dialect, for TensorRT-LLM, vLLM and SGLang; for transformers, "
+        "dequantize."
+    )
 
     def read(self, checkpoint: Checkpoint, quantization: Json) -> Declaration | None:
         """From the nested form in hf_quant_config.json, or else the flat one in config.json."""
         method = quant_method(quantization)
         if _CONFIG_FILE in checkpoint.files and method in ("", self.name):
             quantization = read_json(checkpoint.files[_CONFIG_FILE])
-        elif method not in (self.name, "modelopt_mxfp8"):
+        elif method not in (self.name, "modelopt_mxfp8", "modelopt_fp4", "modelopt_mixed"):
             return None
         config = msgspec.convert(quantization.get("quantization", quantization), _Config)
-        is_mixed = config.quant_algo == "MIXED_PRECISION"
-        find = _mixed_finder(config) if is_mixed else _uniform_finder(config)
-        has_fp8_cache = config.kv_cache_quant_algo == "FP8" or config.kv_cache_scheme is not None
-        kv_cache = ONE_FP8_SCALE if has_fp8_cache else None
-        return Declaration(dialect=self, label=self.name, layer=find, kv_cache=kv_cache)
+        find = _mixed_finder(config) if config.quant_algo == _MIXED else _uniform_finder(config)
+        return Declaration(dialect=self, label=self.name, layer=find, kv_cache=_kv_cache(config))
+
+    def unsupported_reason(
+        self, scheme: Scheme, activations: Activations, for_experts: bool
+    ) -> str | None:
+        algorithm = _algorithm(scheme, activations)
+        if algorithm is None or not is_plain(scheme):
+            return (
+                "it supports NVFP4, e4m3 per tensor with static activations, and MXFP8 and e4m3 "
+                "per row with dynamic ones"
+            )
+        if for_experts and algorithm == _PER_ROW:
+            return "a scale per row is not supported for experts"
+        return None
+
+    def unsupported_mixture_reason(self, schemes: Collection[Scheme]) -> str | None:
+        formats = {scheme.format for scheme in schemes}
+        if len(formats) > 1 and (NVFP4 not in formats or _WRITTEN[_PER_ROW].format in formats):
+            return "its engines mix only NVFP4 with MXFP8, or with e4m3 per tensor"
+        return None
+
+    def outputs(self, name: str, shape: Shape, format: Format) -> dict[Part, Output]:
+        outputs = super().outputs(name, shape, format)
+        if format.group == PER_ROW:
+            scales = outputs["scales"]
+            outputs["scales"] = Output(scales.name, scales.dtype, scales.shape[:-1])
+        return outputs
+
+    def kv_scale_name(self, attention: str, letter: str) -> str:
+        return f"{attention}.{letter}_proj.{letter}_scale"
+
+    def refusal_for_transformers(self, layers: Layers) -> str:
+        return _NOT_FOR_TRANSFORMERS
+
+    def calls_experts_fp8(self, layers: Layers) -> bool:
+        return any(scheme.format.element == E4M3 for scheme in expert_schemes(layers))
+
+    def configs(self, config: Json, layers: Layers) -> dict[str, Json]:
+        """TensorRT-LLM prefers this nested form, and the other engines the flat one."""
+        nested = _algorithms(layers) | {
+            "kv_cache_quant_algo": "FP8" if layers.kv_scales else None,
+            "exclude_modules": _excluded(layers),
+        }
+        own_file = {_CONFIG_FILE: {"producer": _PRODUCER, "quantization": nested}}
+        return own_file | super().configs(config, layers)
+
+    def quantization_config(self, layers: Layers) -> Json:
+        config = {"quant_method": self.name, "producer": _PRODUCER} | _algorithms(layers)
+        if layers.kv_scales:
+            config["kv_cache_scheme"] = {"num_bits": 8, "type": "float", "dynamic": False}
+        return config | {"ignore": _excluded(layers)}
+
+
+def _algorithm(scheme: Scheme, activations: Activations) -> str | None:
+    activations = activations_of(scheme, activations)
+    wanted = scheme.format, activations != "none", is_static(activations)
+    for name, layer in _WRITTEN.items():
+        if (layer.format, layer.activations is not None, layer.static) == wanted:
+            return name
+    return None
+
+
+def _algorithms(layers: Layers) -> Json:
+    """The keys that say how each layer is quantized."""
+    by_module: dict[str, Json] = {}
+    for scheme, modules in layers.quantized.items():
+        entry: Json = {"quant_algo": _algorithm(scheme, layers.activations)}
+        if scheme.format.group.cols:
+            entry["group_size"] = scheme.format.group.cols
+        by_module |= {experts_module(module) or module: entry for module in modules}
+    first, *others = by_module.values()
+    if all(entry == first for entry in others):
+        return dict(first)
+    return {"quant_algo": _MIXED, "quantized_layers": dict(sorted(by_module.items()))}
+
+
+def _excluded(layers: Layers) -> list[str]:
+    """Engines ask about a layer's experts as one module."""
+    excluded = list(dict.fromkeys(experts_module(module) or module for module in layers.kept))
+    quantized = "\n".join(module for modules in layers.quantized.values() for module in modules)
+    # vLLM also excludes whatever contains an entry, as gate_proj contains gate. Brackets around
+    # the last letter make a glob of it that matches the same name, and lies in no other.
+    return [f"{name[:-1]}[{name[-1]}]" if name in quantized else name for name in excluded]
+
+
+def _kv_cache(config: _Config) -> Scheme | None:
+    scheme = config.kv_cache_scheme
+    name = config.kv_cache_quant_algo or scheme
+    if isinstance(name, dict):
+        name = "FP8" if name.get("num_bits", 8) == 8 else "NVFP4"
+    return {"FP8": ONE_FP8_SCALE, "NVFP4": NVFP4_ACTIVATIONS}.get(str(name).upper())
 
 
 def _declared(algorithm: str | None) -> DeclaredLayer | None:
@@ -76,6 +194,15 @@ def _mixed_finder(config: _Config) -> Callable[[str], DeclaredLayer | None]:
 
 def _uniform_finder(config: _Config) -> Callable[[str], DeclaredLayer | None]:
     layer, entries = _declared(config.quant_algo), config.exclude_modules or config.ignore or []
+    groups = (config.config_groups or {}).values()
+    is_weight_only = groups and not any(group.get("input_activations") for group in groups)
+    if is_weight_only and config.quant_algo == "NVFP4":
+        layer = _declared("W4A16_NVFP4")
     regexes = [fnmatch.translate(glob) for entry in entries for glob in (entry, f"*.{entry}")]
     excluded = re.compile("|".join(regexes) or "(?!)")
-    return lambda module: None if excluded.match(module) else layer
+
+    def find(module: str) -> DeclaredLayer | None:
+        experts = experts_module(module)
+        return None if excluded.match(module) or (experts and excluded.match(experts)) else layer
+
+    return find

@@ -12,17 +12,20 @@ from fp8conv.checkpoint.header import FLOATS, Shape, Tensor, same_but_for_ones
 from fp8conv.checkpoint.source import Checkpoint, Problem, in_parallel
 from fp8conv.checkpoint.weights import Encoding, Smoothing, Weight, module_of, sibling
 from fp8conv.dialects.base import Declaration, DeclaredLayer, unreadable
+from fp8conv.dialects.compressed_tensors import INPUT_GLOBAL_SCALE
 from fp8conv.dialects.plain import SCALE_LEAVES
 from fp8conv.dialects.raw import COLUMNWISE_SUFFIX
-from fp8conv.formats.format import PER_TENSOR, Format, ScaleLevel
-from fp8conv.formats.types import BF16, E8M0, ELEMENTS, F16, F32, INT8, POW2
+from fp8conv.formats.format import PER_TENSOR, Format, Part, ScaleLevel
+from fp8conv.formats.types import BF16, BYTE_ELEMENTS, E4M3_SCALE, E8M0, F16, F32, INT8, POW2
 
-_ELEMENTS = {element.dtype: element for element in ELEMENTS.values()}
-_SCALE_TYPES = {"F32": F32, "BF16": BF16, "F16": F16, "F8_E8M0": E8M0, "U8": E8M0}
-INPUT_SCALES = ("input_scale", "activation_scale", "scale_input")
+_ELEMENTS = {element.dtype: element for element in BYTE_ELEMENTS.values()}
+_SCALE_TYPES = {"F32": F32, "BF16": BF16, "F16": F16, "F8_E8M0": E8M0, "F8_E4M3": E4M3_SCALE}
+INPUT_SCALES = ("input_scale", "activation_scale", "scale_input", INPUT_GLOBAL_SCALE)
+_PACKED_NAMES = (".weight_packed", f"{GATE_UP}_blocks", f"{DOWN}_blocks")
 _ZERO_POINTS = ("weight_zero_point", "input_zero_point")
 _EXTRAS = (*INPUT_SCALES, *_ZERO_POINTS, "weight_shape", "comfy_quant", "output_scale")
 _SHAPE_LAYOUTS = {8: "<2i", 16: "<2q"}  # Of a `weight_shape` tensor, by its size.
+_PACKED_OTHERWISE = "is not packed the way the config says; correct the config"
 
 
 class _Fault(Exception):
@@ -53,7 +56,8 @@ class Pairing:
                 encoded[name] = self._pair(tensor, layer)
             except _Fault as fault:
                 self._complain(name, str(fault), fatal=True)
-                self.used.update(scales.name for scales in self._siblings(name, SCALE_LEAVES))
+                leaves = (*SCALE_LEAVES, self._declaration.dialect.global_scale_leaf)
+                self.used.update(each.name for each in self._siblings(_weight_name(tensor), leaves))
                 continue
             self.used.update([part.name for part in encoded[name].tensors])
             if layer.also_columnwise:
@@ -78,21 +82,24 @@ class Pairing:
     def _holds_codes(self, tensor: Tensor) -> bool:
         """An 8-bit tensor that is no weight and has no scale, such as a mask, is just data."""
         name = tensor.name
-        if name.endswith(".weight_packed"):
+        if name.endswith(_PACKED_NAMES):
             return True
         if len(tensor.shape) < 2:
             return False
-        if tensor.dtype in ("U8", "I32", "U32") and name.endswith(".weight"):
-            unreadable(f"packed into {tensor.dtype} (it has {name})")
+        is_weight = name.endswith((".weight", GATE_UP, DOWN))
+        if tensor.dtype in ("U8", "I32", "U32") and is_weight:
+            if self._declaration.layer(module_of(name)) is None:
+                unreadable(f"packed into {tensor.dtype}, and no config says how (it has {name})")
+            return True
         if tensor.dtype not in _ELEMENTS:
             return False
-        return name.endswith((".weight", GATE_UP, DOWN)) or bool(self._siblings(name, SCALE_LEAVES))
+        return is_weight or bool(self._siblings(name, SCALE_LEAVES))
 
     def _scales_of(self, name: str) -> Tensor:
         found = self._siblings(name, SCALE_LEAVES)
         if len(found) != 1:
             has = "several scales" if found else "no scale"
-            raise _Fault(f"is 8-bit and has {has}; export it again")
+            raise _Fault(f"is quantized and has {has}; export it again")
         return found[0]
 
     def _declared_layer(self, codes: Tensor) -> DeclaredLayer:
@@ -102,38 +109,53 @@ class Pairing:
         # Without a config, only a single scale leaves no doubt about the format.
         if math.prod(self._scales_of(name).shape) != 1 or self._checkpoint.config is not None:
             raise _Fault(
-                "is 8-bit, but the config ignores it or gives it no scheme; correct the config"
+                "is quantized, but the config ignores it or gives it no scheme; correct the config"
             )
         element = _ELEMENTS.get(codes.dtype, INT8)
         return DeclaredLayer(format=Format(element, ScaleLevel(PER_TENSOR)))
 
     def _pair(self, codes: Tensor, layer: DeclaredLayer) -> Weight:
-        name, packing = _weight_name(codes), layer.format.packing
+        name, format = _weight_name(codes), layer.format
         scales = self._scales_of(name)
-        is_packed = name != codes.name
-        if is_packed != (packing is not None) or (packing and codes.dtype != packing.dtype):
-            raise _Fault("is not packed the way the config says; correct the config")
-        format = _with_stored_types(layer.format, codes.dtype, scales.dtype)
-        shape = self._stored_shape(name, codes, format) if packing else layer.shape or codes.shape
+        suffix = self._declaration.dialect.packed_suffix if format.is_packed else ""
+        if codes.name != name + suffix:
+            raise _Fault(_PACKED_OTHERWISE)
+        format = _with_stored_types(format, codes.dtype, scales.dtype)
+        shape = layer.shape or self._shape_of(name, codes, format)
         self._check_shapes(shape, codes, scales, format, layer)
+        parts: dict[Part, Tensor] = {"codes": codes, "scales": scales}
+        if format.global_scale:
+            parts["global_scale"] = self._global_scale(name, shape)
+            if scales.dtype == "U8" and self._checkpoint.config:
+                text = "is U8, which engines read as numbers and not as the bytes of F8_E4M3"
+                self._complain(scales.name, text, fatal=False)
 
         extras = self._siblings(name, _EXTRAS)
         for extra in extras:
             # Old releases wrote zero points for symmetric weights too, all of them 0.
             if extra.name == sibling(name, "weight_zero_point") and any(extra.read()):
                 unreadable("asymmetric")
-        leaves = self._declaration.scale_leaves
+        leaves = layer.scale_leaves or self._declaration.scale_leaves
         wanted = sibling(name, leaves[0])
         if scales.name != wanted and scales not in self._siblings(name, leaves):
             self._complain(scales.name, f"must be named {wanted} in this dialect", fatal=False)
         if layer.static and not self._siblings(name, INPUT_SCALES):
             self._complain(name, "has static activations but no input scale", fatal=False)
         smoothing = self._smoothing(name, shape[-1]) if layer.smoothed else None
-        encoding = Encoding(format, {"codes": codes, "scales": scales}, smoothing, tuple(extras))
+        encoding = Encoding(format, parts, smoothing, tuple(extras))
         return Weight(name, shape, codes, encoding)
 
-    def _stored_shape(self, name: str, codes: Tensor, format: Format) -> Shape:
-        """Packed codes do not show the weight's width, so a tensor beside them gives its shape."""
+    def _global_scale(self, name: str, shape: Shape) -> Tensor:
+        wanted = sibling(name, self._declaration.dialect.global_scale_leaf)
+        tensor = self._tensors.get(wanted)
+        if not tensor or tensor.dtype != "F32" or not same_but_for_ones(tensor.shape, shape[:-2]):
+            raise _Fault(f"is NVFP4, and needs {wanted}, one F32 for each matrix; export it again")
+        return tensor
+
+    def _shape_of(self, name: str, codes: Tensor, format: Format) -> Shape:
+        """A word of integers may end in padding, so a tensor beside those gives their shape."""
+        if not (format.is_packed and format.element.is_integer):
+            return format.weight_shape(codes.shape) if len(codes.shape) > 1 else codes.shape
         data = self._stored_shapes.get(f"{name}_shape", b"")
         if len(data) in _SHAPE_LAYOUTS:
             shape = struct.unpack(_SHAPE_LAYOUTS[len(data)], data)
@@ -151,7 +173,7 @@ class Pairing:
         self, shape: Shape, codes: Tensor, scales: Tensor, format: Format, layer: DeclaredLayer
     ) -> None:
         if len(shape) < 2 or min(shape) < 1:
-            raise _Fault("is 8-bit but no matrix; export it again")
+            raise _Fault("is quantized but no matrix; export it again")
         stack, types = shape[:-2], format.part_types(*format.stored_size(shape))
         if codes.shape != stack + types["codes"].shape:
             raise _Fault("has a shape that does not fit its scheme; export it again")
@@ -169,21 +191,32 @@ class Pairing:
 
 
 def _weight_name(codes: Tensor) -> str:
-    return codes.name.removesuffix("_packed")
+    name = codes.name
+    return name.rpartition("_")[0] if name.endswith(_PACKED_NAMES) else name
 
 
 @cache
 def _with_stored_types(format: Format, codes_dtype: str, scales_dtype: str) -> Format:
     """The declared format, with the types that the tensors really have."""
-    element = format.element if format.packing else _ELEMENTS[codes_dtype]
+    if format.is_packed:
+        element = format.element
+        if codes_dtype != (format.packing or element).dtype:
+            raise _Fault(_PACKED_OTHERWISE)
+    elif codes_dtype in _ELEMENTS:
+        element = _ELEMENTS[codes_dtype]
+    else:
+        raise _Fault(_PACKED_OTHERWISE)
     if element.is_integer != format.element.is_integer:
         raise _Fault(
             f"is {codes_dtype}, but the config says {format.element.name}; correct the config"
         )
     declared, scale_type = format.scales.type, _SCALE_TYPES.get(scales_dtype)
-    # Plain bytes are e8m0 only if the config says so, whereas F8_E8M0 speaks for itself.
-    disagree = (scale_type == E8M0) != (declared == E8M0) and scales_dtype != "F8_E8M0"
-    if scale_type is None or disagree:
+    if scales_dtype == "U8" and declared.size == 1:  # Only the config can say what bytes mean.
+        scale_type = declared
+    # F8_E8M0 speaks for itself, and can stand for any scale but NVFP4's.
+    is_other_size = scale_type and (scale_type.size == 1) != (declared.size == 1)
+    is_other_kind = (scale_type == E4M3_SCALE) != (declared == E4M3_SCALE)
+    if scale_type is None or is_other_kind or (is_other_size and scale_type != E8M0):
         raise _Fault(f"has {scales_dtype} scales, which do not fit {format}; export it again")
     if scale_type == F32 and declared == POW2:
         scale_type = POW2

@@ -3,7 +3,8 @@
 from fp8conv.checkpoint.source import Checkpoint
 from fp8conv.dialects.base import Declaration, Dialect, Json
 
-SCALE_LEAVES = ("weight_scale", "weight_scale_inv", "scale_weight", "scale")  # Of all dialects.
+# What all the dialects call a weight's scales.
+SCALE_LEAVES = ("weight_scale", "weight_scale_inv", "scale_weight", "scale", "scales")
 
 
 class Plain(Dialect):

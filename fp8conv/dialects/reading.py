@@ -17,16 +17,22 @@ from fp8conv.dialects.pairing import Pairing
 from fp8conv.dialects.plain import PLAIN
 from fp8conv.errors import InputError
 
-_WEIGHT_SCALES = (".weight_scale", ".weight_scale_inv", ".scale_weight", "_proj_scale_inv")
+_WEIGHT_SCALES = (
+    ".weight_scale",
+    ".weight_scale_inv",
+    ".scale_weight",
+    ".weight_global_scale",
+    ".weight_scale_2",
+    "_proj_scale_inv",
+    "_proj_scales",
+)
 # Tensors by which the formats that fp8conv does not read give themselves away.
 _FOREIGN = (
     ".qweight",
     ".qzeros",
     ".weight.absmax",
     ".SCB",
-    ".weight_global_scale",
-    "_proj_blocks",
-    ".weight_scale_2",
+    "_weight.blocks",
     ".weight_g_idx",
     ".pre_quant_scale",
     ".weight._data",
@@ -80,13 +86,13 @@ def _contents(checkpoint: Checkpoint, declaration: Declaration) -> Contents:
     tensors, endings = checkpoint.tensors, _FOREIGN + _WEIGHT_SCALES
     suspects = [name for name in tensors if name.endswith(endings)]
     if foreign := next((name for name in suspects if name.endswith(_FOREIGN)), None):
-        unreadable(f"GPTQ, AWQ, 4-bit or the like (it has {foreign})")
+        unreadable(f"GPTQ, AWQ or the like (it has {foreign})")
 
     pairing = Pairing(checkpoint, declaration)
     encoded, used = pairing.encoded_weights(), pairing.used
     if not declaration.scales_alone:
         checkpoint.problems += [
-            Problem(name, f"{name} is a scale whose 8-bit weight is missing; export it again")
+            Problem(name, f"{name} is a scale whose quantized weight is missing; export it again")
             for name in suspects
             if name not in used
         ]

@@ -10,17 +10,20 @@ from typing import Literal, NamedTuple
 from msgspec import Struct
 
 from fp8conv.formats.types import (
+    E2M1,
     E4M3,
+    E4M3_SCALE,
     E8M0,
     F32,
     LINEAR,
     Element,
+    GlobalScale,
     Packing,
     ScaleLayout,
     ScaleType,
 )
 
-Part = Literal["codes", "scales"]  # The tensors that together store one weight.
+Part = Literal["codes", "scales", "global_scale"]  # The tensors that together store one weight.
 ALL = 0  # As a side of a group: every row, or every column.
 
 
@@ -62,7 +65,7 @@ class Group(NamedTuple):
 
 
 PER_TENSOR, PER_ROW, PER_COLUMN = Group(ALL, ALL), Group(1, ALL), Group(ALL, 1)
-MX_GROUP, BLOCK = Group(1, 32), Group(128, 128)
+MX_GROUP, NVFP4_GROUP, BLOCK = Group(1, 32), Group(1, 16), Group(128, 128)
 _GROUP_NAMES = {PER_TENSOR: "tensor", PER_ROW: "row", PER_COLUMN: "column"}
 NAMED_GROUPS = {name: group for group, name in _GROUP_NAMES.items()}
 
@@ -94,6 +97,7 @@ class Format(Struct, frozen=True, cache_hash=True):
     packing: Packing | None = None
     pad_to: int = 1  # Each row of codes is padded with zeros to a multiple of this.
     transposed: bool = False  # What is stored is the weight's transpose.
+    global_scale: GlobalScale | None = None
 
     def __str__(self) -> str:
         words = [self.element.name, str(self.weight_group)]
@@ -119,6 +123,24 @@ class Format(Struct, frozen=True, cache_hash=True):
         return (self.element, self.weight_group, self.scales.type) == (E4M3, MX_GROUP, E8M0)
 
     @property
+    def is_mxfp4(self) -> bool:
+        return (self.element, self.group, self.scales.type) == (E2M1, MX_GROUP, E8M0)
+
+    @property
+    def is_nvfp4(self) -> bool:
+        return self.global_scale is not None
+
+    @property
+    def is_packed(self) -> bool:
+        """Whether each item of the tensor of codes holds several."""
+        return self._codes_per_word > 1
+
+    @property
+    def largest(self) -> float:
+        """The largest value, in units of the scale that covers the most values."""
+        return self.element.largest * (E4M3.largest if self.global_scale else 1)
+
+    @property
     def groups_span_all_rows(self) -> bool:
         return self.scales.group.rows == ALL
 
@@ -131,6 +153,14 @@ class Format(Struct, frozen=True, cache_hash=True):
         """The size of one matrix of a weight that has this shape before any transposing."""
         rows, cols = weight_shape[-2:]
         return Size(cols, rows) if self.transposed else Size(rows, cols)
+
+    def weight_shape(self, codes_shape: tuple[int, ...]) -> tuple[int, ...]:
+        """The shape of the weight that has these codes, with any padding."""
+        *outer, words = codes_shape
+        if self.packing and self.packing.by_group:
+            words *= outer.pop()
+        shape = (*outer, words * self._codes_per_word)
+        return (*shape[:-2], *reversed(shape[-2:])) if self.transposed else shape
 
     def padded_cols(self, cols: int) -> int:
         """How many codes are stored for a row."""
@@ -159,10 +189,17 @@ class Format(Struct, frozen=True, cache_hash=True):
         """The tensors that store one matrix."""
         dtype = self.packing.dtype if self.packing else self.element.dtype
         words = self.padded_cols(cols) // self._codes_per_word
-        return {
-            "codes": PartType(dtype, (rows, words)),
+        codes: tuple[int, ...] = (rows, words)
+        if self.packing and self.packing.by_group:
+            words_in_group = self.group.cols // self._codes_per_word
+            codes = (rows, words // words_in_group, words_in_group)
+        types: dict[Part, PartType] = {
+            "codes": PartType(dtype, codes),
             "scales": PartType(self.scales.type.dtype, tuple(self.padded_grid(rows, cols))),
         }
+        if self.global_scale:
+            types["global_scale"] = PartType(F32.dtype, (1, 1))
+        return types
 
     @lru_cache(maxsize=4096)  # noqa: B019
     def byte_ranges(self, rows: range, cols: int) -> dict[Part, ByteRange]:
@@ -173,7 +210,11 @@ class Format(Struct, frozen=True, cache_hash=True):
             scales = ByteRange(0, scale_bytes, for_all_rows=True)
         else:
             scales = ByteRange(self._scale_bytes(rows.start, cols), scale_bytes)
-        return {"codes": ByteRange(rows.start * row_bytes, len(rows) * row_bytes), "scales": scales}
+        codes = ByteRange(rows.start * row_bytes, len(rows) * row_bytes)
+        ranges: dict[Part, ByteRange] = {"codes": codes, "scales": scales}
+        if self.global_scale:
+            ranges["global_scale"] = ByteRange(0, F32.size, for_all_rows=True)
+        return ranges
 
     def _scale_bytes(self, rows: int, cols: int) -> int:
         return math.prod(self.padded_grid(rows, cols)) * self.scales.type.size
@@ -186,3 +227,5 @@ class Format(Struct, frozen=True, cache_hash=True):
 
 FP8_PER_TENSOR = Format(E4M3, ScaleLevel(PER_TENSOR))
 MXFP8 = Format(E4M3, ScaleLevel(MX_GROUP, E8M0))
+MXFP4 = Format(E2M1, ScaleLevel(MX_GROUP, E8M0))
+NVFP4 = Format(E2M1, ScaleLevel(NVFP4_GROUP, E4M3_SCALE), global_scale=GlobalScale())

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fp8conv.checkpoint.header import Shape, same_but_for_ones
 from fp8conv.errors import InputError
-from fp8conv.formats.format import Format, Group
+from fp8conv.formats.format import Format, Group, Part
 from fp8conv.formats.method import Method
 from fp8conv.formats.reference import SCALE_DTYPES
 from fp8conv.formats.types import E8M0, LINEAR
@@ -38,12 +38,13 @@ class Stack:
         self.values_shape = (*batch, rows, cols)  # As stored.
         self.codes_shape = batch + format.part_types(rows, cols)["codes"].shape
         self.scales_shape = batch + format.part_types(rows, cols)["scales"].shape
+        self.global_scale_shape = batch if format.global_scale else None
 
         self._count, self._rows, self._cols = math.prod(batch), rows, cols
         self._call_format = format
         if 0 in shape:
             self._count = 0
-        elif self._count > 1 and joinable and not format.transposed:
+        elif self._count > 1 and joinable and not (format.transposed or format.global_scale):
             self._join_matrices()
 
     def _join_matrices(self) -> None:
@@ -56,7 +57,7 @@ class Stack:
             self._call_format, self._rows, self._count = format, self._rows * self._count, 1
 
     def calls(
-        self, values: Tensor, codes: Tensor | None, scales: Tensor, by_columns: bool = False
+        self, values: Tensor, tensors: dict[Part, Tensor | None], by_columns: bool = False
     ) -> Iterator[Call]:
         def address(tensor: Tensor | None, index: int) -> int:
             return 0 if tensor is None else tensor.data_ptr() + index * tensor.nbytes // self._count
@@ -64,7 +65,7 @@ class Stack:
         dtype = DTYPE_NAMES[values.dtype]
         for index in range(self._count):
             matrix = Matrix(address(values, index), self._rows, self._cols, dtype, by_columns)
-            parts: Addresses = {"codes": address(codes, index), "scales": address(scales, index)}
+            parts = {part: address(tensor, index) for part, tensor in tensors.items()}
             yield Call(matrix, self._call_format, parts)
 
     def checked_scales(self, workspace: TorchWorkspace, scales: Tensor) -> Tensor:
@@ -77,6 +78,16 @@ class Stack:
         if is_grid and not same_but_for_ones(scales.shape, self.scales_shape):
             raise InputError(f"scales must have shape {list(self.scales_shape)}")
         return checked.view(self.scales_shape)
+
+    def checked_global_scale(
+        self, workspace: TorchWorkspace, scale: Tensor | None
+    ) -> Tensor | None:
+        shape = self.global_scale_shape
+        if (shape is None) != (scale is None):
+            raise InputError("NVFP4 needs a global_scale beside its scales, and no other has one")
+        if shape is None or scale is None:
+            return None
+        return workspace.checked("global_scale", scale, math.prod(shape), torch.float32).view(shape)
 
 
 @lru_cache(maxsize=1024)

@@ -11,14 +11,15 @@ from fp8conv.recipes.recipe import Recipe
 from fp8conv.recipes.scheme import Scheme
 
 _FILE_KEYS = ("scale_from", "smoothing", "static")
+_ONLY_IF_TRUE = ("search",)  # So the outputs that do not use it keep their fingerprints.
 
 
 def recipe_record(recipe: Recipe) -> RecipeRecord:
-    return msgspec.convert(_without_folders(msgspec.to_builtins(recipe)), RecipeRecord)
+    return msgspec.convert(_as_recorded(msgspec.to_builtins(recipe)), RecipeRecord)
 
 
 def scheme_record(scheme: Scheme) -> SchemeRecord:
-    return msgspec.convert(_without_folders(msgspec.to_builtins(scheme)), SchemeRecord)
+    return msgspec.convert(_as_recorded(msgspec.to_builtins(scheme)), SchemeRecord)
 
 
 @cache
@@ -27,12 +28,13 @@ def recorded_scheme(record: SchemeRecord) -> Scheme:
     return msgspec.convert(msgspec.to_builtins(record), Scheme)
 
 
-def _without_folders(value: Any, key: str = "") -> Any:
+def _as_recorded(value: Any, key: str = "") -> Any:
     """A manifest is published with its model, so it must not show the user's folders."""
     if isinstance(value, dict):
-        return {name: _without_folders(item, name) for name, item in value.items()}
+        kept = (name for name in value if value[name] or name not in _ONLY_IF_TRUE)
+        return {name: _as_recorded(value[name], name) for name in kept}
     if isinstance(value, list | tuple):
-        return [_without_folders(item) for item in value]
+        return [_as_recorded(item) for item in value]
     if key in _FILE_KEYS and isinstance(value, str):
         return posixpath.basename(value)
     return value

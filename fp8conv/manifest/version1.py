@@ -6,13 +6,13 @@ only with a default.
 
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
 FORMAT_VERSION = 1
 
 
 class SchemeRecord(Struct, frozen=True, kw_only=True):
-    """A recipe's scheme, with every key filled in. Files go by their bare names."""
+    """A recipe's scheme, with every key but `search` filled in. Files go by their bare names."""
 
     dtype: str = "e4m3"
     group: str | tuple[int, int] = "row"
@@ -25,6 +25,7 @@ class SchemeRecord(Struct, frozen=True, kw_only=True):
     bounds: tuple[int, int] | None = None
     smoothing: str | None = None
     also_columnwise: bool = False
+    search: bool | UnsetType = UNSET
 
 
 class RuleRecord(Struct, frozen=True, omit_defaults=True):
@@ -34,7 +35,7 @@ class RuleRecord(Struct, frozen=True, omit_defaults=True):
 
 
 class StaticRecord(Struct, frozen=True):
-    static: str
+    static: str | float
 
 
 class RecipeRecord(Struct, frozen=True, kw_only=True, omit_defaults=True):

@@ -11,7 +11,7 @@ from fp8conv.checkpoint.weights import Weight, module_of, sibling
 from fp8conv.dialects.base import DeclaredLayer
 from fp8conv.dialects.kv_scales import find_kv_scale
 from fp8conv.dialects.pairing import INPUT_SCALES
-from fp8conv.formats.method import Fixed, Method
+from fp8conv.formats.method import LEAST_E4M3, Method
 from fp8conv.formats.types import INT8
 from fp8conv.kernels.stacks import round_trip
 from fp8conv.model.layered import LayeredModel
@@ -43,12 +43,21 @@ def _rounder(
     model: LayeredModel, layer: DeclaredLayer, scheme: Scheme, weights: list[Weight]
 ) -> OnInput:
     # For a fused layer, and for all of a layer's experts, engines use the largest scale.
-    scale = max(_stored(model, weights, INPUT_SCALES), default=None) if layer.static else None
+    scales = _stored(model, weights, INPUT_SCALES) if layer.static else []
+    if layer.format.global_scale and layer.format.global_scale.divides:
+        scales = [1 / each for each in scales]
+    scale = max(scales, default=None)
     if layer.asymmetric_activations:
         zero = next(iter(_stored(model, weights, ("input_zero_point",))), 0.0)
         return lambda x, expert: _round_asymmetric(x, scheme, scale, zero)
-    method = scheme.method if scale is None else replace(scheme.method, scales=Fixed(scale))
+    method = _method(scheme, scale)
     return lambda x, expert: round_trip(x, scheme.format, method)
+
+
+def _method(scheme: Scheme, stored_scale: float | None) -> Method:
+    """Engines use E4M3's subnormal scales for NVFP4 activations, though not for weights."""
+    method = replace(scheme.method, rule=replace(scheme.method.rule, least_e4m3=LEAST_E4M3))
+    return method if stored_scale is None else method.with_one_scale(scheme.format, stored_scale)
 
 
 def _stored(model: LayeredModel, weights: list[Weight], leaves: tuple[str, ...]) -> list[float]:
@@ -84,7 +93,7 @@ def _kv_methods(model: LayeredModel, scheme: Scheme, attention: str, letter: str
         return [scheme.method]  # Integers need a scale, so it is taken from the values.
     else:
         scales = [1.0]
-    return [replace(scheme.method, scales=Fixed(scale)) for scale in scales]
+    return [_method(scheme, scale) for scale in scales]
 
 
 def _round_cache(

@@ -10,6 +10,7 @@ import torch
 
 from fp8conv.architectures.experts import is_expert
 from fp8conv.dialects.config import TRANSFORMERS_WEIGHTS, find_quantization
+from fp8conv.dialects.gpt_oss import GptOss
 from fp8conv.errors import CheckError, first_line, missing_extra, some
 from fp8conv.model.layered import LayeredModel
 from fp8conv.model.libraries import transformers
@@ -26,6 +27,9 @@ def why_not_for_transformers(model: LayeredModel) -> str | None:
         return f"it does not read this {declaration.label} checkpoint"
     if TRANSFORMERS_WEIGHTS in config:
         return "the config tells it to refuse this model"
+    encodings = (w.encoding for w in model.contents.weights.values() if is_expert(w.name))
+    if any(encoding and encoding.format.is_nvfp4 for encoding in encodings):
+        return "it drops the global scales of NVFP4 experts, and gives noise"
     return None
 
 
@@ -34,6 +38,8 @@ def require_stock_loading(model: LayeredModel) -> None:
     checkpoint = model.checkpoint
     settings = copy.deepcopy(find_quantization(checkpoint.config or {}))
     settings.pop("dequantize", None)  # That happens after loading, and needs the values.
+    if isinstance(model.contents.declaration.dialect, GptOss):
+        settings["dequantize"] = True  # Otherwise it would fetch kernels from the Hub.
     is_compressed_tensors = "config_groups" in settings
     if is_compressed_tensors and not find_spec("compressed_tensors"):
         raise missing_extra("loading compressed-tensors", "transformers")

@@ -7,6 +7,7 @@ from fp8conv.architectures import experts
 from fp8conv.architectures.families import Family
 from fp8conv.architectures.roles import Role
 from fp8conv.checkpoint.weights import Weight, module_of
+from fp8conv.dialects.base import Target
 from fp8conv.errors import InputError, some
 from fp8conv.formats.format import Size
 from fp8conv.recipes.recipe import Rule
@@ -37,8 +38,10 @@ class Decision(Struct, frozen=True, gc=False):
         return replace(self, scheme=None, kept=reason)
 
 
-def default_decisions(weights: dict[str, Weight], family: Family, scheme: Scheme) -> list[Decision]:
-    """Linear layers are quantized, and all else is kept."""
+def default_decisions(
+    weights: dict[str, Weight], family: Family, scheme: Scheme, target: Target
+) -> list[Decision]:
+    """Weights of the role that the target is for are quantized, and all else is kept."""
     decisions = []
     for weight in weights.values():
         module, role = module_of(weight.name), family.role_of(weight, weights)
@@ -47,7 +50,9 @@ def default_decisions(weights: dict[str, Weight], family: Family, scheme: Scheme
             fusion, is_stack = family.fusion_of(experts.single_modules(weight, 0)[0]), True
         elif role.has_values_to_round and role.listed:
             fusion = family.fusion_of(module)
-        own_scheme, kept = (scheme, None) if role is Role.LINEAR else (None, role.reason)
+        own_scheme, kept = (scheme, None) if role is target.quantizes else (None, role.reason)
+        if kept == Role.LINEAR.reason:
+            kept = f"target {target.name} quantizes only experts"
         decisions.append(Decision(weight, module, role, own_scheme, kept, fusion, is_stack))
     return decisions
 

@@ -1,6 +1,7 @@
 """Turns each decision into a job, with the operations that the recipe's `output` asks for."""
 
 from functools import cache
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -11,8 +12,7 @@ from fp8conv.dialects.base import Target
 from fp8conv.dialects.raw import COLUMNWISE_SUFFIX, RAW
 from fp8conv.errors import InputError
 from fp8conv.formats.format import Format
-from fp8conv.formats.method import FromFile, Method
-from fp8conv.formats.types import Element
+from fp8conv.formats.method import Fixed, FromFile, Method
 from fp8conv.plan.decisions import Decision
 from fp8conv.plan.jobs import Item, Job, cast, plain_job
 from fp8conv.plan.operations import (
@@ -23,6 +23,7 @@ from fp8conv.plan.operations import (
     RoundTrip,
     SharedAmax,
 )
+from fp8conv.plan.sharing import Sharing
 from fp8conv.plan.side_inputs import SideInputs
 from fp8conv.plan.sources import Derived, Source, whole
 from fp8conv.plan.statistics import Statistics, as_float32, scale_for
@@ -39,10 +40,20 @@ from fp8conv.recipes.scheme import Scheme
 MAX_VALUES_IN_ROW_OF_GROUPS = 64 << 20  # They must be in memory together.
 
 
+class _Rounding(NamedTuple):
+    """How all the weights of one job are quantized."""
+
+    scheme: Scheme
+    method: Method
+    shared: SharedAmax | None
+
+
 class JobBuilder:
-    def __init__(self, recipe: Recipe, target: Target, statistics: Statistics | None) -> None:
+    def __init__(
+        self, recipe: Recipe, target: Target, statistics: Statistics | None, sharing: Sharing
+    ) -> None:
         self._recipe, self._target, self._statistics = recipe, target, statistics
-        self._shared: dict[str, SharedAmax] = {}
+        self._sharing = sharing
         self._stored_format = cache(lambda s: target.stored_format(s, recipe.activations))
         self.side_inputs = SideInputs()
 
@@ -66,53 +77,53 @@ class JobBuilder:
         return Job((expert.weight,), tuple(items))
 
     def _quantizing_job(self, decision: Decision, scheme: Scheme, source: Source) -> Job:
-        shared = self._shared_amax(decision, scheme)
-        if self._recipe.output == "fake":
+        is_fake = self._recipe.output == "fake"
+        if is_fake:
             scheme = _rounding_in_place(scheme, decision)
-            dtype = source.weight.plain_dtype
-            items = [self._round_trip(derived, scheme, shared, dtype) for derived in source.derived]
+        method, shared = self._sharing.method(decision, scheme), None
+        if isinstance(method.global_scale, Fixed):
+            self.side_inputs.add_to_checksum(as_float32(method.global_scale.value))
         else:
-            items = [self._encode(derived, scheme, shared) for derived in source.derived]
+            shared = self._sharing.shared_amax(decision, source)
+        rounding = _Rounding(scheme, method, shared)
+        if is_fake:
+            dtype = source.weight.plain_dtype
+            items = [self._round_trip(derived, rounding, dtype) for derived in source.derived]
+        else:
+            items = [self._encode(derived, rounding) for derived in source.derived]
         if scheme.also_columnwise:
             copy = replace(source.derived[0], name=source.weight.name + COLUMNWISE_SUFFIX)
-            items.append(self._encode(copy, scheme.columnwise(), shared, is_copy=True))
+            down_columns = rounding._replace(scheme=scheme.columnwise())
+            items.append(self._encode(copy, down_columns, is_copy=True))
 
         if shared and scheme.smoothing:
-            matrices = [m for each in source.derived for m in self._matrices(each, scheme)]
+            matrices = [
+                m for each in source.derived for m in self._matrices(each, scheme, scheme.format)
+            ]
             shared.sources.append(AmaxSource(items[0].name, tuple(matrices)))
         elif shared:  # Cutting and transposing a matrix do not change its amax, so skip them.
             stored = tuple(map(in_file, source.weight.matrices()))
             shared.sources.append(AmaxSource(items[0].name, stored))
         return Job((source.weight,), tuple(items))
 
-    def _shared_amax(self, decision: Decision, scheme: Scheme) -> SharedAmax | None:
-        """Engines use one scale for a fused layer, so its weights must be quantized with one."""
-        has_one_scale = scheme.group == "tensor" and scheme.scale_from is None
-        if not (has_one_scale and decision.fusion and self._target.for_engines):
-            return None
-        return self._shared.setdefault(decision.fusion, SharedAmax(decision.fusion, []))
-
-    def _round_trip(
-        self, derived: Derived, scheme: Scheme, shared: SharedAmax | None, dtype: str
-    ) -> Item:
-        name, shape = derived.name, derived.shape
-        matrices, method = self._matrices(derived, scheme), self._method(derived, scheme)
-        operation = RoundTrip(matrices, scheme.format, method, shared, Output(name, dtype, shape))
+    def _round_trip(self, derived: Derived, rounding: _Rounding, dtype: str) -> Item:
+        name, shape, scheme = derived.name, derived.shape, rounding.scheme
+        matrices = self._matrices(derived, scheme, scheme.format)
+        method, output = self._method(derived, rounding), Output(name, dtype, shape)
+        operation = RoundTrip(matrices, scheme.format, method, rounding.shared, output)
         return Item(name, shape, (operation,), scheme)
 
-    def _encode(
-        self, derived: Derived, scheme: Scheme, shared: SharedAmax | None, is_copy: bool = False
-    ) -> Item:
-        name, shape = derived.name, derived.shape
-        matrices, method = self._matrices(derived, scheme), self._method(derived, scheme)
-        if self._recipe.output == "scales":  # They are for `scale_from`, which takes plain grids.
-            outputs = RAW.outputs(name, shape, scheme.format)
+    def _encode(self, derived: Derived, rounding: _Rounding, is_copy: bool = False) -> Item:
+        name, shape, scheme, shared = derived.name, derived.shape, rounding.scheme, rounding.shared
+        scales_alone = self._recipe.output == "scales"
+        format = scheme.format if scales_alone else self._stored_format(scheme)
+        matrices, method = self._matrices(derived, scheme, format), self._method(derived, rounding)
+        if scales_alone:  # They are for `scale_from`, which takes plain grids.
+            outputs = RAW.outputs(name, shape, format)
             del outputs["codes"]
-            operation = Encode(matrices, scheme.format, method, shared, outputs)
-            return Item(name, shape, (operation,), scheme)
+            return Item(name, shape, (Encode(matrices, format, method, shared, outputs),), scheme)
 
-        format, activations = self._stored_format(scheme), self._recipe.activations
-        outputs = self._target.outputs(name, shape, format)
+        outputs, activations = self._target.outputs(name, shape, format), self._recipe.activations
         operations: list[Operation] = [Encode(matrices, format, method, shared, outputs)]
         for constant in self._target.constants(name, shape, format, activations):
             operations.append(Constant(constant.data, constant.output))
@@ -122,22 +133,23 @@ class JobBuilder:
                 output = Output(sibling(name, leaf), "F32", (matrices[0].cols,))
                 operations.append(Constant(Floats(tensor), output))
         if is_static(activations) and not is_copy:
-            scale = as_float32(self._input_scale(derived, format.element))
-            self.side_inputs.add_to_checksum(scale)
-            operations.append(Constant(scale, self._target.input_scale(name)))
+            constant = self._target.input_scale(name, format, self._input_scale(derived, format))
+            self.side_inputs.add_to_checksum(constant.data)
+            operations.append(Constant(constant.data, constant.output))
         return Item(name, shape, tuple(operations), scheme)
 
-    def _input_scale(self, derived: Derived, element: Element) -> float:
+    def _input_scale(self, derived: Derived, format: Format) -> float:
         activations = self._recipe.activations
-        if isinstance(activations, Static):
+        if not isinstance(activations, Static):
+            amax = self._statistics.input_amax[derived.source_name] if self._statistics else 0.0
+            return scale_for(amax, format.largest)
+        if isinstance(activations.static, str):
             module = module_of(derived.name)
-            return self.side_inputs.activation_scale(activations.static, module, element)
-        amax = self._statistics.input_amax[derived.source_name] if self._statistics else 0.0
-        return scale_for(amax, element)
+            return self.side_inputs.activation_scale(activations.static, module, format.largest)
+        return activations.static
 
-    def _matrices(self, derived: Derived, scheme: Scheme) -> tuple[Values, ...]:
-        """The values that the scheme's kernels take."""
-        format = scheme.format
+    def _matrices(self, derived: Derived, scheme: Scheme, format: Format) -> tuple[Values, ...]:
+        """The values that the format's kernels take."""
         matrices = as_format_stores(derived.matrices, format)
         if matrices[0].rows * matrices[0].cols > MAX_VALUES_IN_ROW_OF_GROUPS:
             _require_groups_fit_in_memory(derived.name, matrices[0], format)
@@ -147,19 +159,25 @@ class JobBuilder:
         smoothing = self.side_inputs.smoothing(scheme.smoothing, module, cols)
         return tuple(smoothed(matrix, smoothing) for matrix in matrices)
 
-    def _method(self, derived: Derived, scheme: Scheme) -> Method:
+    def _method(self, derived: Derived, rounding: _Rounding) -> Method:
+        scheme = rounding.scheme
         if not isinstance(scheme.scale_from, str):
-            return scheme.method
+            return rounding.method
         grid = scheme.format.grid(*scheme.format.stored_size(derived.shape))
         shape = (*derived.shape[:-2], *grid)
         scales = self.side_inputs.scales(scheme.scale_from, module_of(derived.name), shape)
-        return replace(scheme.method, scales=FromFile(scales))
+        return replace(rounding.method, scales=FromFile(scales))
 
 
 def _rounding_in_place(scheme: Scheme, decision: Decision) -> Scheme:
     """The scheme that rounds a weight in the same way while it keeps its shape."""
     if decision.is_stack and (scheme.smoothing or isinstance(scheme.scale_from, str)):
         raise InputError(f"output: fake cannot apply files to the stack {decision.module}; keep it")
+    if decision.is_transposed and scheme.format.is_packed:
+        raise InputError(
+            f"output: fake cannot round {decision.module} to 4 bits, as it is stored transposed; "
+            "quantize the model, and dequantize the result"
+        )
     scheme = replace(scheme, also_columnwise=False, scale_layout="linear", alignment=1)
     if decision.is_transposed:
         scheme = scheme.transposed()

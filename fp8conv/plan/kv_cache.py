@@ -33,10 +33,10 @@ class KvScales(Struct):
             return None
         return "head" if any(len(each) > 1 for each in self.values.values()) else "tensor"
 
-    def jobs(self) -> list[Job]:
+    def jobs(self, target: Target) -> list[Job]:
         jobs, per_head = [], self.covers == "head"
         for name, values in self.values.items():
-            output = Output(name, "F32", (len(values), 1, 1) if per_head else (1,))
+            output = Output(name, "F32", (len(values), 1, 1) if per_head else target.kv_scale_shape)
             item = Item(name, output.shape, (Constant(as_float32(*values), output),), kept=KEPT)
             jobs.append(Job(sources=(), items=(item,)))
         return jobs
@@ -72,7 +72,7 @@ def kv_scales(
     for attention in attentions:
         for letter in "kv":
             amax = getattr(statistics.kv_amax[attention], letter) if statistics else 0.0
-            scales.values[target.kv_scale_name(attention, letter)] = [scale_for(amax, E4M3)]
+            scales.values[target.kv_scale_name(attention, letter)] = [scale_for(amax, E4M3.largest)]
     return scales
 
 

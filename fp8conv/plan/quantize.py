@@ -1,13 +1,13 @@
 """The jobs and the config of a quantization."""
 
+from msgspec.structs import replace
+
 from fp8conv.architectures.experts import is_expert
 from fp8conv.architectures.families import Family
 from fp8conv.architectures.parallel import tensor_parallel_sizes
 from fp8conv.checkpoint.files import CONFIG
 from fp8conv.checkpoint.side_files import SENTENCE_MODULES
 from fp8conv.checkpoint.source import Checkpoint
-from fp8conv.dialects import TARGETS
-from fp8conv.dialects.base import Target
 from fp8conv.dialects.config import without_quantization
 from fp8conv.dialects.plain import PLAIN
 from fp8conv.dialects.raw import RAW
@@ -20,9 +20,11 @@ from fp8conv.plan.jobs import Job
 from fp8conv.plan.kv_cache import kv_scales
 from fp8conv.plan.layers import is_split, layer_kinds, layers_of, splits_stacks
 from fp8conv.plan.selection import select
+from fp8conv.plan.sharing import Sharing
 from fp8conv.plan.sources import split_stack
 from fp8conv.plan.statistics import Statistics, as_float32
-from fp8conv.recipes.recipe import Recipe
+from fp8conv.plan.targets import WHY_CHOSEN, named_target, target_to_follow
+from fp8conv.recipes.recipe import AUTO, Recipe
 
 _REQUANTIZED = "The source is quantized, so the error is measured against the decoded source."
 
@@ -35,12 +37,15 @@ def plan_quantize(
     statistics: Statistics | None = None,
 ) -> Conversion:
     """Without statistics, each scale that needs them is 1, which does for a dry run."""
-    target, family, weights = _target(source, recipe), Family(source.config), contents.weights
+    family, weights, is_auto = Family(source.config), contents.weights, recipe.target == AUTO
+    recipe = replace(recipe, target=named_target(weights, family, recipe))
+    target = target_to_follow(source, recipe)
     if recipe.output == "quantized":
         target.require_loadable(source, single_file)
     decisions = select(weights, family, recipe, target)
 
-    builder, jobs = JobBuilder(recipe, target, statistics), list[Job]()
+    sharing = Sharing(decisions, family, target, source)
+    builder, jobs = JobBuilder(recipe, target, statistics, sharing), list[Job]()
     # Rounded values go into a plain checkpoint, whose tensors keep their names and shapes.
     stacks_are_split = recipe.output != "fake" and splits_stacks(decisions, family)
     for decision in decisions:
@@ -60,7 +65,7 @@ def plan_quantize(
     conversion = Conversion(
         operation="quantize",
         dialect=PLAIN,
-        jobs=jobs + kv.jobs(),
+        jobs=jobs + kv.jobs(target),
         configs={} if source.config is None else {CONFIG: without_quantization(source.config)},
         recipe=recipe,
         notes=[_REQUANTIZED] if contents.quantized else [],
@@ -77,6 +82,8 @@ def plan_quantize(
         layers = layers_of(decisions, family, recipe.activations, SENTENCE_MODULES in source.files)
         layers.kv_scales = kv.covers
         conversion.dialect = target
+        if is_auto and target.name in WHY_CHOSEN:
+            conversion.notes.append(WHY_CHOSEN[target.name])
         conversion.notes += target.notes(layers)
         if conversion.configs:
             conversion.configs = target.configs(conversion.configs[CONFIG], layers)
@@ -99,15 +106,3 @@ def _statistics_note(statistics: Statistics, decisions: list[Decision], recipe: 
             f" No token reached {' and '.join(unreached)}; each got the largest scale of its kind."
         )
     return note
-
-
-def _target(source: Checkpoint, recipe: Recipe) -> Target:
-    """Scales alone follow the recipe's target only if that could make the real conversion."""
-    target = TARGETS[recipe.target]
-    if recipe.output != "scales":
-        return target
-    if target.for_engines and source.config is None:
-        return RAW
-    schemes = [recipe.scheme, *(rule.scheme for rule in recipe.rules if rule.scheme)]
-    reasons = [target.unsupported_reason(s, recipe.activations, for_experts=False) for s in schemes]
-    return RAW if any(reasons) else target

@@ -7,7 +7,6 @@ from msgspec.structs import replace
 from fp8conv.architectures import experts
 from fp8conv.architectures.families import Family
 from fp8conv.architectures.names import leaf_of
-from fp8conv.architectures.roles import Role
 from fp8conv.dialects.base import Target
 from fp8conv.errors import InputError, nearest_words, some
 from fp8conv.plan.decisions import Decision, fusion_error
@@ -34,7 +33,7 @@ def apply_rules(
         # A tied head has no tensor, and yet it makes sense to ask for it to be kept.
         if not hits and not (rule.keep and any(map(pattern.matches, family.heads))):
             raise _unmatched_error(rule, [decision.module for decision in decisions])
-        linear = [index for index in hits if decisions[index].role is Role.LINEAR]
+        linear = [index for index in hits if decisions[index].role is target.quantizes]
         _require_not_shadowed(rule, linear or list(hits), deciding_rule)
 
         undecided = [index for index in hits if index not in deciding_rule]
@@ -51,7 +50,7 @@ def apply_rules(
                     scheme=rule.scheme or recipe.scheme,
                     kept=None,
                     rule=rule,
-                    is_stack=decision.is_stack and decision.role is Role.LINEAR,
+                    is_stack=decision.is_stack and decision.role is target.quantizes,
                 )
         if not rule.keep and not linear:
             _require_some_opted_in(rule, [decisions[index] for index in undecided], target)
@@ -74,7 +73,7 @@ def _is_opted_in(decision: Decision, rule: Rule, target: Target, aimed: bool) ->
     rule leaves the fragile layers alone, so that `**.q_proj` does not take a vision tower along.
     """
     role = decision.role
-    if role is Role.LINEAR:
+    if role is target.quantizes:
         return True
     if not role.has_values_to_round:
         return False

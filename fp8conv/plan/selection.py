@@ -25,26 +25,31 @@ MAX_UNFIT_SHARE = 0.5
 def select(
     weights: dict[str, Weight], family: Family, recipe: Recipe, target: Target
 ) -> list[Decision]:
-    decisions = default_decisions(weights, family, recipe.scheme)
-    if recipe.rules:
-        decisions = apply_rules(decisions, family, recipe, target)
+    decisions = requested_decisions(weights, family, recipe, target)
     selection = _Selection(decisions, family, target)
     selection.orient_stacks(weights)
     selection.unify_fused_layers()
-    reason = _unsupported_reason(decisions, recipe, target)
+    reason = unsupported_reason(decisions, recipe, target)
     if reason is None:
         selection.keep_unfit_layers()
         _require_rules_have_effect(decisions)
     elif recipe.output == "quantized":  # Rounded values and scales alone may be of any scheme.
-        able = [
-            name for name, t in TARGETS.items() if not _unsupported_reason(decisions, recipe, t)
-        ]
+        alike = (other for other in TARGETS.values() if other.quantizes is Role.LINEAR)
+        able = [other.name for other in alike if not unsupported_reason(decisions, recipe, other)]
         remedy = f"--target {able[0]} can" if able else "change the scheme"
         raise InputError(f"{reason}; {remedy}")
     if not any(decision.scheme for decision in decisions):
         raise _nothing_to_quantize(decisions)
     selection.adapt_to_renaming()
     return decisions
+
+
+def requested_decisions(
+    weights: dict[str, Weight], family: Family, recipe: Recipe, target: Target
+) -> list[Decision]:
+    """What the recipe asks for, before the limits of loaders."""
+    decisions = default_decisions(weights, family, recipe.scheme, target)
+    return apply_rules(decisions, family, recipe, target) if recipe.rules else decisions
 
 
 def model_dtype(decisions: list[Decision]) -> str:
@@ -134,12 +139,15 @@ def _quantized_bytes(decisions: list[Decision]) -> int:
     return sum([decision.weight.tensor.size for decision in decisions if decision.scheme])
 
 
-def _unsupported_reason(decisions: list[Decision], recipe: Recipe, target: Target) -> str | None:
+def unsupported_reason(decisions: list[Decision], recipe: Recipe, target: Target) -> str | None:
     """Why the target cannot express one of the schemes, if it cannot."""
     uses = dict.fromkeys((d.scheme, is_expert(d.module)) for d in decisions if d.scheme)
     for scheme, for_experts in uses:
         if reason := target.unsupported_reason(scheme, recipe.activations, for_experts):
             return f"target {target.name} cannot write {scheme}: {reason}"
+    schemes = dict.fromkeys(scheme for scheme, _ in uses)
+    if reason := target.unsupported_mixture_reason(schemes):
+        return f"target {target.name} cannot mix {' and '.join(map(str, schemes))}: {reason}"
     return None
 
 

@@ -10,7 +10,7 @@ from fp8conv.checkpoint.floats import READABLE_AS_FLOATS, Floats
 from fp8conv.checkpoint.header import Shape, Tensor, read_header, same_but_for_ones
 from fp8conv.checkpoint.weights import Smoothing
 from fp8conv.errors import InputError, nearest
-from fp8conv.formats.types import ELEMENTS, Element
+from fp8conv.formats.types import ELEMENTS
 from fp8conv.storage.base import File
 from fp8conv.storage.local import LocalStore
 
@@ -45,12 +45,12 @@ class SideInputs:
             smooth=self._find(path, (f"{module}.smooth",), (cols,), positive=True),
         )
 
-    def activation_scale(self, path: str, module: str, element: Element) -> float:
-        """The scale for activations of this type. calibrate says which type its scales are for."""
+    def activation_scale(self, path: str, module: str, largest: float) -> float:
+        """The scale that takes the amax to `largest`. calibrate says what its own take it to."""
         tensor = self._find(path, (f"{module}.input_scale", module), (), positive=True)
         scale, metadata = Floats(tensor).array().item(), self._files[path].metadata
         if metadata.get("producer") == CALIBRATION_PRODUCER and metadata.get("dtype") in ELEMENTS:
-            scale *= ELEMENTS[metadata["dtype"]].largest / element.largest
+            scale *= ELEMENTS[metadata["dtype"]].largest / largest
         return float(min(scale, _LARGEST))
 
     def add_to_checksum(self, data: bytes) -> None:

@@ -4,8 +4,6 @@ import struct
 
 from msgspec import Struct
 
-from fp8conv.formats.types import Element
-
 _MIN_SCALE = 2.0**-126
 
 
@@ -25,9 +23,9 @@ class Statistics(Struct, kw_only=True):
     unreached_experts: int
 
 
-def scale_for(amax: float, element: Element) -> float:
+def scale_for(amax: float, largest: float) -> float:
     """Any scale suits inputs that are all zero, and those get 1."""
-    return max(amax / element.largest, _MIN_SCALE) if amax else 1.0
+    return max(amax / largest, _MIN_SCALE) if amax else 1.0
 
 
 def as_float32(*values: float) -> bytes:

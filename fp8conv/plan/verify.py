@@ -163,10 +163,12 @@ def _tolerance(format: Format, recorded: Scheme | None) -> Tolerance:
     largest = format.element.largest
     # A scale that is rounded down leaves values of up to the next power of two.
     next_power_of_two = 2.0 ** math.frexp(largest)[1]
+    if format.is_nvfp4:  # A search lets the largest values clip, for a finer step below them.
+        return Tolerance(clip=2 * largest, slack=OWN_SLACK if recorded else FOREIGN_SLACK)
     if recorded is None:  # Another tool may have rounded a power of two either way.
         clip = next_power_of_two if format.scales.type.power_of_two else largest
         return Tolerance(clip=clip, slack=FOREIGN_SLACK)
     if recorded.scale_from is not None or recorded.bounds:
         return Tolerance(clip=math.inf, slack=OWN_SLACK)
-    clip = next_power_of_two if recorded.method.round_scales_down else largest
+    clip = largest if recorded.scale_rounding == "rceil" else next_power_of_two
     return Tolerance(clip=clip, slack=OWN_SLACK)

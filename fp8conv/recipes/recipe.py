@@ -14,13 +14,18 @@ from fp8conv.recipes.scheme import Scheme
 from fp8conv.recipes.yaml_text import MAX_BYTES, read_yaml
 
 DEFAULT_RECIPE = "fp8-channel"
+AUTO = "auto"  # As a target: compressed-tensors, unless the model's experts need another.
 _BUILT_IN = Path(_native.__file__).with_name("configs")
 
 
 class Static(Struct, frozen=True, forbid_unknown_fields=True):
-    """Activation scales, from a file that `fp8conv calibrate` wrote."""
+    """Activation scales, from a file that `fp8conv calibrate` wrote, or one number for all."""
 
-    static: str
+    static: str | float
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.static, str) and not 2.0**-126 <= self.static < 2.0**127:
+            raise ValueError("static must be a file or a positive number that float32 holds")
 
 
 Activations = Literal["dynamic", "static", "none"] | Static  # "static" is measured in the run.
@@ -46,7 +51,7 @@ class Rule(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
 class Recipe(Struct, frozen=True, forbid_unknown_fields=True):
     """What to write, in which dialect, for which modules."""
 
-    target: str = "compressed-tensors"
+    target: str = AUTO
     scheme: Scheme = Scheme()
     output: Literal["quantized", "fake", "scales"] = "quantized"
     activations: Activations = "dynamic"
@@ -56,6 +61,10 @@ class Recipe(Struct, frozen=True, forbid_unknown_fields=True):
     def __post_init__(self) -> None:
         if self.needs_statistics and self.output != "quantized":
             raise ValueError("`activations: static` and `kv_cache: fp8` need `output: quantized`")
+
+    @property
+    def schemes(self) -> list[Scheme]:
+        return [self.scheme, *(rule.scheme for rule in self.rules if rule.scheme)]
 
     @property
     def needs_statistics(self) -> bool:
@@ -91,7 +100,7 @@ def load_recipe(recipe: str | os.PathLike[str], targets: Iterable[str]) -> Recip
             data = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise InputError(f"cannot read recipe {path}: {error.strerror}") from None
-    fields = read_yaml(data, Recipe, str(path), choices={"target": tuple(targets)})
+    fields = read_yaml(data, Recipe, str(path), choices={"target": (AUTO, *targets)})
 
     def locate(mapping: Any, *keys: str) -> None:
         for key in keys:
@@ -101,7 +110,7 @@ def load_recipe(recipe: str | os.PathLike[str], targets: Iterable[str]) -> Recip
     base = fields.get("scheme", {})
     for rule in fields.get("rules", ()):
         if "scheme" in rule:
-            rule["scheme"] = base | rule["scheme"]
+            rule["scheme"] = _amended(base, rule["scheme"])
             locate(rule["scheme"], "scale_from", "smoothing")
     locate(base, "scale_from", "smoothing")
     locate(fields.get("activations"), "static")
@@ -109,3 +118,9 @@ def load_recipe(recipe: str | os.PathLike[str], targets: Iterable[str]) -> Recip
         return msgspec.convert(fields, Recipe)
     except msgspec.ValidationError as error:
         raise InputError(f"{path}: {str(error).replace('`$.', '`')}") from None
+
+
+def _amended(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """Schemes of 4 and of 8 bits have little in common, so one takes no keys from the other."""
+    dtypes = base.get("dtype"), changes.get("dtype", base.get("dtype"))
+    return changes if dtypes.count("e2m1") == 1 else base | changes

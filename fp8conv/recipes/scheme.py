@@ -6,13 +6,12 @@ from typing import Annotated, Literal, get_args
 from msgspec import Meta, Struct
 from msgspec.structs import force_setattr, replace
 
-from fp8conv.formats.format import MX_GROUP, NAMED_GROUPS, Format, Group, ScaleLevel
-from fp8conv.formats.method import Fixed, FromAmax, Method, Nearest
-from fp8conv.formats.types import ELEMENTS, SCALE_LAYOUTS, SCALE_TYPES
+from fp8conv.formats.format import MX_GROUP, NAMED_GROUPS, NVFP4_GROUP, Format, Group, ScaleLevel
+from fp8conv.formats.method import Fixed, FromAmax, Method, Nearest, ScaleRounding, ScaleRule
+from fp8conv.formats.types import ELEMENTS, SCALE_LAYOUTS, SCALE_TYPES, GlobalScale
 
-ElementName = Literal["e4m3", "e5m2", "e4m3fnuz", "int8"]
-ScaleName = Literal["f32", "bf16", "f16", "pow2", "e8m0"]
-ScaleRounding = Literal["rceil", "floor"]
+ElementName = Literal["e4m3", "e5m2", "e4m3fnuz", "int8", "e2m1"]
+ScaleName = Literal["f32", "bf16", "f16", "pow2", "e8m0", "e4m3"]
 LayoutName = Literal["linear", "128x4", "8x4"]
 Ties = Literal["even", "away"]
 Side = Annotated[int, Meta(ge=1, le=65536)]
@@ -41,12 +40,14 @@ class Scheme(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, cach
     bounds: tuple[int, int] | None = None
     smoothing: str | None = None
     also_columnwise: bool = False
+    search: bool = False
 
     def __post_init__(self) -> None:
         for field in ("group", "bounds"):
             if isinstance(value := getattr(self, field), list):
                 force_setattr(self, field, tuple(value))
         self._check_each_field()
+        self._check_4_bits()
         self._check_combinations()
 
     def _check_each_field(self) -> None:
@@ -64,9 +65,25 @@ class Scheme(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, cach
         if isinstance(self.scale_from, int | float) and not 2.0**-126 <= self.scale_from < 2.0**127:
             raise ValueError("scale_from must be a file or a positive number that float32 holds")
 
+    def _check_4_bits(self) -> None:
+        if self.dtype == "e2m1":
+            if isinstance(self.group, str) or self.group[0] != 1 or self.group[1] % 16:
+                raise ValueError("dtype: e2m1 needs group: [1, 16], [1, 32] or a multiple of those")
+            if self.also_columnwise:
+                raise ValueError("also_columnwise is for 8-bit codes; drop it")
+        elif self.scale_rounding == "even":
+            raise ValueError("scale_rounding: even needs dtype: e2m1")
+        if self.scale == "e4m3":
+            if self.dtype != "e2m1" or self.group != NVFP4_GROUP:
+                raise ValueError("scale: e4m3 is NVFP4's, and needs dtype: e2m1 and group: [1, 16]")
+            if self.scale_from is not None:
+                raise ValueError("NVFP4 has two levels of scales, which scale_from cannot give")
+        elif self.search:
+            raise ValueError("search: true needs scale: e4m3, as it gains little with any other")
+
     def _check_combinations(self) -> None:
-        if self.scale_rounding == "floor" and not SCALE_TYPES[self.scale].power_of_two:
-            raise ValueError("scale_rounding: floor needs scale: e8m0 or pow2")
+        if self.scale_rounding != "rceil" and not SCALE_TYPES[self.scale].power_of_two:
+            raise ValueError(f"scale_rounding: {self.scale_rounding} needs scale: e8m0 or pow2")
         if self.scale_layout != "linear" and self.group in NAMED_GROUPS:
             raise ValueError(f"scale_layout: {self.scale_layout} needs a group such as [1, 32]")
         if self.dtype != "int8" and (self.ties != "even" or self.bounds):
@@ -78,8 +95,10 @@ class Scheme(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, cach
 
     def __str__(self) -> str:
         words = [str(self.format)]
-        if self.scale_rounding == "floor":
-            words.append("floor")
+        if self.scale_rounding != "rceil":
+            words.append(self.scale_rounding)
+        if self.search:
+            words.append("searched")
         if self.scale_from is not None:
             words.append("given scales")
         if self.smoothing:
@@ -117,7 +136,13 @@ def _format_of(scheme: Scheme) -> Format:
         type=SCALE_TYPES[scheme.scale],
         layout=SCALE_LAYOUTS[scheme.scale_layout],
     )
-    return Format(ELEMENTS[scheme.dtype], scales, pad_to=scheme.alignment, transposed=transposed)
+    return Format(
+        ELEMENTS[scheme.dtype],
+        scales,
+        pad_to=scheme.alignment,
+        transposed=transposed,
+        global_scale=GlobalScale() if scheme.scale == "e4m3" else None,
+    )
 
 
 @cache
@@ -126,6 +151,6 @@ def _method_of(scheme: Scheme) -> Method:
         scales=Fixed(scheme.scale_from)
         if isinstance(scheme.scale_from, int | float)
         else FromAmax(),
-        round_scales_down=scheme.scale_rounding == "floor",
+        rule=ScaleRule(rounding=scheme.scale_rounding, search=scheme.search),
         rounding=Nearest(ties_away_from_zero=scheme.ties == "away", bounds=scheme.bounds),
     )

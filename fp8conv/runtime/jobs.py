@@ -22,7 +22,6 @@ from fp8conv.plan.operations import (
     RoundTrip,
     ScanCodes,
     ScanFloats,
-    SharedAmax,
 )
 from fp8conv.plan.values import Values
 from fp8conv.runtime import matrix_stripes
@@ -60,7 +59,7 @@ class Cutter:
 
     def __init__(self, stripe_bytes: int) -> None:
         self.stripe_bytes = stripe_bytes
-        self.shared_passes: dict[str, FirstPass] = {}
+        self._shared_passes: dict[str, FirstPass] = {}
         self._band_memory = BandMemory()
 
     def stripes(self, job: Job, tally: Tally) -> Iterator[Stripe]:
@@ -88,6 +87,9 @@ class Cutter:
     ) -> Iterator[Stripe]:
         count = len(operations[0][1].matrices)
         bytes_per_matrix = job.source_bytes // (count * len(operations))
+        shared_pass = self._shared_pass(job, operations[0][1])
+        if shared_pass:
+            tally.first_passes = shared_pass.tallies
         for index in range(count):
             sections = self.sections(tally)
             for _, operation in operations[1:]:
@@ -98,7 +100,7 @@ class Cutter:
                 # it as if it were bf16 gives it as many rows as a plain source's stripe.
                 is_decoded = job.sources[0].encoding and not isinstance(operation, Cast)
                 buffer_per_row = 2 * values.cols if is_decoded else values.row_bytes
-                first_pass = self._first_pass(job, operation, values, buffer_per_row)
+                first_pass = shared_pass or self._first_pass(job, operation, values, buffer_per_row)
                 for section in sections.of(values, step):
                     work = MatrixWork(
                         operation=operation,
@@ -127,26 +129,33 @@ class Cutter:
         """A group that reaches beyond one stripe needs its amax before any of it is encoded."""
         if not isinstance(operation, _ENCODING):
             return None
-        if operation.shared_amax:
-            return self._shared_pass(operation.shared_amax, operation.format)
-        format, scales = operation.format, operation.method.scales
+        format, method = operation.format, operation.method
+        choice = method.global_scale if format.global_scale else method.scales
+        spans_all_rows = format.global_scale or format.groups_span_all_rows
         is_one_stripe = values.rows * buffer_per_row <= self.stripe_bytes
-        if is_one_stripe or not format.groups_span_all_rows or not isinstance(scales, FromAmax):
+        if is_one_stripe or not spans_all_rows or not isinstance(choice, FromAmax):
             return None
         return FirstPass([AmaxSource(job.name, (values,))], format, self)
 
-    def _shared_pass(self, shared: SharedAmax, format: Format) -> "FirstPass":
-        if shared.name not in self.shared_passes:
-            self.shared_passes[shared.name] = FirstPass(shared.sources, format, self)
-        return self.shared_passes[shared.name]
+    def _shared_pass(self, job: Job, operation: MatrixOperation) -> "FirstPass | None":
+        """It is kept only until its last job is cut, since each expert may have one."""
+        if not isinstance(operation, _ENCODING) or operation.shared_amax is None:
+            return None
+        shared, passes = operation.shared_amax, self._shared_passes
+        found = passes.pop(shared.name, None) or FirstPass(shared.sources, operation.format, self)
+        found.jobs_to_come.discard(job.name)
+        if found.jobs_to_come:
+            passes[shared.name] = found
+        return found
 
 
 class FirstPass:
-    """Finds the amax of each group, in a format whose groups span all rows."""
+    """Finds the amax for each scale that covers all the rows of a matrix."""
 
     def __init__(self, sources: list[AmaxSource], format: Format, cutter: Cutter) -> None:
         self.grid = Pages(amax_grid_bytes(format, sources[0].matrices[0].cols))
         self.tallies = {source.job: Tally() for source in sources}
+        self.jobs_to_come = set(self.tallies)
         stripes = _amax_stripes(sources, FindAmax(format, self.grid), self.tallies, cutter)
         self.work = SharedWork(batch.run for batch in batches(stripes, cutter.stripe_bytes))
 

@@ -96,7 +96,8 @@ class MatrixStripe(Stripe, Generic[Op]):
 
     def _encode(self, lane: Lane, operation: Encode | RoundTrip, report: int) -> Addresses:
         work, rows, format = self._work, self._rows, operation.format
-        values = work.section.load(lane, rows, report, by_columns=format.transposed)
+        by_columns = format.transposed and not format.is_packed  # No kernel transposes 4 bits.
+        values = work.section.load(lane, rows, report, by_columns)
         ranges = format.byte_ranges(rows, values.cols).items()
         parts = {part: lane.scratch(each.size) for part, each in ranges}
         request = EncodeRequest(values, format, operation.method, parts, report)

@@ -7,7 +7,6 @@ from operator import itemgetter
 from zlib_ng.zlib_ng import crc32
 
 from fp8conv.plan.jobs import FileLayout, Shard
-from fp8conv.plan.operations import Encode, RoundTrip
 from fp8conv.runtime.batches import Batch, Stripe, Write, batches
 from fp8conv.runtime.checksums import shifted
 from fp8conv.runtime.executor import ShardResult
@@ -51,6 +50,7 @@ class ShardRun:
         for file in {tensor.file for job in shard.jobs for w in job.sources for tensor in w.inputs}:
             file.require_unchanged()
         results = [tally.result(job) for tally, job in zip(self._tallies, shard.jobs, strict=True)]
+        first_passes = dict(item for tally in self._tallies for item in tally.first_passes.items())
         self._tallies, self._layout = [], None
         if self._sink and self._store and shard.path:
             self._sink.finish()
@@ -60,7 +60,7 @@ class ShardRun:
             size=layout.size,
             crc32=_file_checksum(shard, layout, results) if shard.name else 0,
             jobs=results,
-            amax_sources=self._amax_sources(),
+            amax_sources={job: tally.read.totals() for job, tally in first_passes.items()},
         )
 
     def abandon(self) -> None:
@@ -82,15 +82,6 @@ class ShardRun:
                     self._sink.write(0, [layout.header])
                 self._layout = layout
             return self._layout
-
-    def _amax_sources(self) -> dict[str, dict[str, int]]:
-        passes = self._cutter.shared_passes
-        if not passes:
-            return {}
-        operations = (op for job in self.shard.jobs for item in job.items for op in item.operations)
-        shared = (op.shared_amax for op in operations if isinstance(op, Encode | RoundTrip))
-        tallies = (passes[name].tallies for name in {amax.name for amax in shared if amax})
-        return {job: tally.read.totals() for each in tallies for job, tally in each.items()}
 
 
 def _adjoining(writes: list[Write], layout: FileLayout) -> dict[int, list[Bytes]]:

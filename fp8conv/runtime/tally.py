@@ -25,11 +25,12 @@ class StripeReport(Struct, order=True, gc=False):
 
 
 class Tally:
-    __slots__ = ("compared", "read", "reports", "written")
+    __slots__ = ("compared", "first_passes", "read", "reports", "written")
 
     def __init__(self) -> None:
         self.read, self.compared, self.written = Checksums(), Checksums(), Checksums()
         self.reports: list[StripeReport] = []
+        self.first_passes: dict[str, Tally] = {}  # Of each job that it shares a scale with.
 
     def result(self, job: Job) -> JobResult:
         reports: dict[int, Report] = {}

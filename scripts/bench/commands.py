@@ -31,8 +31,19 @@ PEER_SCHEMES = {
     "int8-weight-only": "W8A16",
     "comfyui-fp8": "FP8_TENSOR",
     "comfyui-mxfp8": "MXFP8",
+    "nvfp4": "NVFP4A16",
+    "mxfp4": "MXFP4A16",
+    "comfyui-nvfp4": "NVFP4A16",
 }
-GPU_PEERS = ("fp8-channel", "fp8-tensor", "fp8-block", "mxfp8", "int8")  # The rest repeat these.
+# The other recipes repeat these.
+GPU_PEERS = ("fp8-channel", "fp8-tensor", "fp8-block", "mxfp8", "int8", "nvfp4")
+FROM_4_BITS = [
+    ("nvfp4", None),
+    ("nvfp4", "fp8-block"),
+    ("mxfp4", None),
+    ("mxfp4", "fp8-block"),
+    ("mxfp4", "nvfp4"),
+]
 _FETCH_SMOLLM = """from huggingface_hub import snapshot_download
 wanted = ["*.json", "*.txt", "*.safetensors"]
 print(snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=wanted))"""
@@ -191,10 +202,19 @@ class Bench:
             }[work]
             peer = ["dequantize", fp8, self.out] if work == "dequantize" and not gpu else None
             yield self.case(f"{dense} {work}", arguments, inputs, peer=peer)
+        for first, second in FROM_4_BITS:
+            if self.wanted(work := f"{dense} from {first} to {second or 'bf16'}"):
+                source = self.quantized(dense, first)
+                if second:
+                    yield self.quantize(work, source, second)
+                else:
+                    yield self.case(work, ["dequantize", source, self.out], [source])
         self.drop(dense)
         for label, options in ({"no sync": {"with_peer": True}} | variants).items() if gpu else ():
             if self.wanted(work := f"moe-16gb fp8-block, {label}"):
                 yield self.quantize(work, self.model("moe-16gb"), "fp8-block", **options)
+        if gpu and self.wanted(work := "moe-16gb nvfp4"):
+            yield self.quantize(work, self.model("moe-16gb"), "nvfp4")
         self.drop("moe-16gb")
         for kind in (stacked, "small-tensors"):
             if self.wanted(work := f"{kind} fp8-block"):

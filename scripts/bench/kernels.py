@@ -4,6 +4,7 @@ Bytes are those that one pass must move: each input read once and each output wr
 """
 
 import itertools
+import re
 import statistics
 import sys
 import time
@@ -105,7 +106,10 @@ def compiled(function: Callable[..., Any], *args: object) -> Call:
     return partial(torch.compile(function, dynamic=False), *args)
 
 
-def cases(x: Tensor) -> Iterator[tuple[str, int, Call, dict[str, Callable[[], Call]]]]:
+Case = tuple[str, float, Call, dict[str, Callable[[], Call]]]
+
+
+def cases(x: Tensor) -> Iterator[Case]:
     """(kernel, bytes per element, our call, a maker of each peer's call)."""
     size = x.element_size() + 1
     for name, scheme in SCHEMES.items():
@@ -133,13 +137,29 @@ def cases(x: Tensor) -> Iterator[tuple[str, int, Call, dict[str, Callable[[], Ca
     yield "row, fake-quantize", 2 * size - 2, partial(ops.fake_quantize, x), {}
 
 
-def run(device: str, with_peers: bool) -> Iterator[dict[str, Any]]:
+def cases_of_4_bits(x: Tensor) -> Iterator[Case]:
+    """NVFP4 is given its global scale, as a conversion's kernels are."""
+    plain = Scheme(dtype="e2m1", group=(1, 16), scale="e4m3")
+    schemes: dict[str, Scheme | str] = {"mxfp4": "mxfp4", "nvfp4": plain, "nvfp4 searched": "nvfp4"}
+    for name, scheme in schemes.items():
+        q = ops.quantize(x, scheme)
+        size = (x.nbytes + q.codes.nbytes + q.scales.nbytes) / x.numel()
+        call = partial(ops.quantize, x, scheme, global_scale=q.global_scale)
+        yield name, size, call, {}
+        yield f"{name}, with error figures", size, partial(call, measure=True), {}
+        if not q.scheme.search:
+            yield f"{name}, dequantize", size, partial(ops.dequantize, q), {}
+
+
+def run(device: str, with_peers: bool, only: str) -> Iterator[dict[str, Any]]:
     """One record per kernel and shape. Peers run on the two tuned shapes, on a GPU."""
     for rows, cols, dtype in TUNED + UNTUNED:
         rows = rows if device == "cuda" else min(rows, 4096)
         x = torch.randn(rows, cols, device=device).mul_(0.02).to(dtype)
         copy = 2 * x.nbytes / seconds(partial(torch.empty_like(x).copy_, x), device) / 1e9
-        for kernel, size, call, peers in cases(x):
+        for kernel, size, call, peers in itertools.chain(cases(x), cases_of_4_bits(x)):
+            if not re.search(only, kernel):
+                continue
             gigabytes = x.numel() * size / 1e9
             rates = {"fp8conv": gigabytes / seconds(call, device), "copy": copy}
             if with_peers and device == "cuda" and (rows, cols, dtype) in TUNED:

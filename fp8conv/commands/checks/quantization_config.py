@@ -30,7 +30,7 @@ def check_quantization_config(
             yield Problem(
                 weight.name,
                 f"{weight.name} is {weight.tensor.dtype} but is not in the config's ignore list, "
-                "so a loader would take it for 8-bit",
+                "so a loader would take it for quantized",
             )
     if checkpoint.config and not declaration.dialect.takes_any_tensor:
         yield from _unequal_fused_layers(layers, family)

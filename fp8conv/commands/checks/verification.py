@@ -13,7 +13,7 @@ from fp8conv.checkpoint.weights import plain_weight
 from fp8conv.commands.checks import inventory
 from fp8conv.commands.checks.methods import ForeignMethod, declared_method
 from fp8conv.commands.checks.quantization_config import check_quantization_config
-from fp8conv.commands.checks.scales import check_scales, other_scales
+from fp8conv.commands.checks.scales import check_fused_global_scales, check_scales, other_scales
 from fp8conv.dialects.plain import PLAIN
 from fp8conv.dialects.reading import Contents, Opened, read_contents, read_sound_contents
 from fp8conv.errors import InputError
@@ -191,6 +191,7 @@ class Verification:
             self.problems += check_scales(checkpoint, other_scales(checkpoint, self.contents))
             self.checked.append("no value is NaN")
         if any(weight.encoding for weight in self.contents.weights.values()):
+            self.problems += check_fused_global_scales(checkpoint, self.contents, self.family)
             self.checked.append("scales are positive and finite")
         if manifest:
             starts = {f.name: result.read[f.name] for f, result in zip(files, results, strict=True)}
