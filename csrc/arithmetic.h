@@ -359,12 +359,13 @@ INLINE uint32_t widen_narrow_scale(uint32_t bits, ScaleType type) {
 INLINE bool is_bad_scale(uint32_t bits) { return bits - 1 >= kInfinity - 1; }
 
 // An E4M3 scale under the global one. Other tools give a group of tiny values the scale 0.
-INLINE float widen_two_level_scale(uint32_t byte, const Task& task, uint32_t& flags) {
-  const float own = CodeType<Element::e4m3>::decode(byte, task.format), global = *task.global_scale;
+INLINE float widen_two_level_scale(uint32_t byte, float global, const Task& task, uint32_t& flags) {
+  const float own = CodeType<Element::e4m3>::decode(byte, task.format);
   const float scale = task.global_divides ? own / global : own * global;
   const bool is_divisor = task.scale_source == ScaleSource::given;
-  if (is_bad_scale(to_bits(global)) || to_bits(scale) >= kInfinity || (is_divisor && scale == 0))
-    flags |= kBadScale;
+  const bool is_bad =
+      is_bad_scale(to_bits(global)) | (to_bits(scale) >= kInfinity) | (is_divisor & (scale == 0));
+  flags |= select(is_bad, kBadScale, 0);
   return scale;
 }
 
@@ -373,7 +374,7 @@ INLINE float widen_two_level_scale(uint32_t byte, const Task& task, uint32_t& fl
 template <Element E>
 INLINE float widen_scale(uint32_t bits, const Task& task, uint32_t& flags) {
   if (E == Element::e2m1 && task.format.scale == ScaleType::e4m3)
-    return widen_two_level_scale(bits, task, flags);
+    return widen_two_level_scale(bits, *task.global_scale, task, flags);
   if (task.format.scale_bytes < 4) bits = widen_narrow_scale(bits, task.format.scale);
   if (is_bad_scale(E == Element::int4 ? bits & kMagnitude : bits)) flags |= kBadScale;
   return from_bits(bits);

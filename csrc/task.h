@@ -91,7 +91,8 @@ constexpr uint32_t kNonFinite = 1, kOverflow = 2, kBadCode = 4, kBadScale = 8;
 struct Report {
   double signal, noise;
   unsigned long long clipped, underflowed, excess;
-  uint32_t max_error, max_code, flags, unused;
+  uint32_t max_error, max_code, flags;
+  uint32_t max_value;  // Of those that the CPU decoded.
 };
 
 // How far `compare` lets a code lie from its value.

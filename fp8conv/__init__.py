@@ -1,4 +1,4 @@
-"""Convert safetensors checkpoints to FP8, MXFP8 or INT8, verify them, and convert them back.
+"""Convert safetensors checkpoints to FP8, INT8 or FP4, verify them, and convert them back.
 
 Names load on first use, so that the command starts quickly and torch only where it is needed.
 """

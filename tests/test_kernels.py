@@ -42,7 +42,7 @@ SCHEMES = [
     Scheme(**NVFP4, search=True, alignment=48),
     Scheme(**FP4, group=(1, 48), scale="bf16"),
 ]
-SHAPES = [(1, 1), (1, 33), (7, 5), (130, 257), (576, 256), (40, 4100), (3, 33000)]
+SHAPES = [(1, 1), (1, 33), (7, 5), (130, 257), (576, 256), (40, 4100), (3, 33000), (5, 96)]
 
 
 def check(x, scheme, device, scales=None):

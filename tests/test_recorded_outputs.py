@@ -19,9 +19,9 @@ from safetensors.torch import save_file
 import fp8conv
 
 RECORD = Path(__file__).with_name("data") / "output-hashes.json"
-ONE_FILE = ["comfyui-fp8", "comfyui-mxfp8", "diffusers-fp8", "diffusers-mxfp8"]
+ONE_FILE = ["comfyui-fp8", "comfyui-mxfp8", "diffusers-fp8", "diffusers-mxfp8", "comfyui-nvfp4"]
 BUILT_IN = ["fp8-channel", "fp8-tensor", "fp8-block", "fp8-block-ue8m0", "mxfp8", "int8"]
-BUILT_IN += ["int8-weight-only", "mxfp8-swizzled", *ONE_FILE]
+BUILT_IN += ["int8-weight-only", "mxfp8-swizzled", "nvfp4", "mxfp4", *ONE_FILE]
 SOURCES = ["dense", "experts", "stacked", "requantized"]
 MX = {"group": [1, 32], "scale": "e8m0"}
 SIDE = "side.safetensors"

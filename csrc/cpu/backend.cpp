@@ -36,6 +36,7 @@ void merge(Report& total, const Report& part) {
   total.excess += part.excess;
   total.max_error = greater(total.max_error, part.max_error);
   total.max_code = greater(total.max_code, part.max_code);
+  total.max_value = greater(total.max_value, part.max_value);
   total.flags |= part.flags;
 }
 

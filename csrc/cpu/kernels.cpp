@@ -171,7 +171,7 @@ INLINE float unit_factor(float scale) {
 
 struct Scales {
   alignas(64) float of[kRun];
-  float factor;  // unit_factor of the largest.
+  float largest_scale, factor;  // The second is the unit_factor of the first.
   bool may_clip;
 
   // `scale(i)` gives the scale of the block's i-th group.
@@ -190,14 +190,34 @@ struct Scales {
         for (int i = 0; i < length; ++i) (of + start)[i] = value;
       start += length;
     }
-    factor = unit_factor(from_bits(amax));
+    largest_scale = from_bits(amax);
+    factor = unit_factor(largest_scale);
   }
 
   template <Element E>
   void load(const Task task, int64_t top, int64_t col, int count) {
     const int64_t row = top / task.group_rows, group = col / task.group_cols;
     uint32_t flags = 0;
-    fill(task.group_cols, count, [&](int i) { return load_scale<E>(task, row, group + i, flags); });
+    if (task.format.scale_bytes == 1 && task.format.layout == Layout::linear) {
+      // Small groups have many scales, which are worth widening a vector at a time.
+      alignas(64) float widened[kRun];
+      const uint8_t* bytes = &scale_at<uint8_t>(task, scale_index(task, row, group));
+      const int groups = int(ceil_div(count, task.group_cols));
+      if (task.format.scale == ScaleType::e4m3) {
+        const float global = *task.global_scale;
+        for (int i = 0; i < groups; ++i)
+          widened[i] = widen_two_level_scale(bytes[i], global, task, flags);
+      } else {
+        for (int i = 0; i < groups; ++i) {
+          widened[i] = from_bits(widen_narrow_scale(bytes[i], ScaleType::e8m0));
+          flags |= select(is_bad_scale(to_bits(widened[i])), kBadScale, 0);
+        }
+      }
+      fill(task.group_cols, count, [&](int i) { return widened[i]; });
+    } else {
+      fill(task.group_cols, count,
+           [&](int i) { return load_scale<E>(task, row, group + i, flags); });
+    }
     task.report->flags |= flags;
   }
 
@@ -379,7 +399,9 @@ void decode_run(Bits<D>* __restrict y, const Scales& scales, const uint8_t* __re
                 int count, const Format format, Report& report) {
   for (int i = 0; i < count; ++i)
     y[i] = FloatType<D>::narrow(CodeType<E>::decode(codes[i], format) * scales.of[i]);
-  if (largest<D>(y, count) < FloatType<D>::kInf) return;
+  const Bits<D> amax = largest<D>(y, count);
+  report.max_value = greater(report.max_value, to_bits(FloatType<D>::widen(amax)));
+  if (amax < FloatType<D>::kInf) return;
   for (int i = 0; i < count; ++i)
     if ((y[i] & FloatType<D>::kMask) >= FloatType<D>::kInf)
       report.flags |= explain_non_finite(CodeType<E>::decode(codes[i], format), scales.of[i]);
@@ -391,6 +413,10 @@ void decode(const Task& task, int64_t first, int64_t last) {
     constexpr Element E = e();
     for_each_encoded_run<D, E>(
         task, first, last, [&](auto* y, auto& scales, auto* codes, int count) {
+          // Every E2M1 code is a number, so a check has only the largest value to look for.
+          const float reach = CodeType<E>::kMax * scales.largest_scale;
+          if (E == Element::e2m1 && !task.values && reach <= from_bits(task.report->max_value))
+            return;
           decode_run<D, E>(y, scales, codes, count, task.format, *task.report);
         });
   });

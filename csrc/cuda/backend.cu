@@ -68,6 +68,8 @@ class Gpu final : public Backend {
 
   void encode(const Task& task) override {
     launch([&] {
+      if (task.finds_scales() && !task.measure && !task.format.search && is_flat_fp4(task))
+        return encode_flat_fp4(task, stream_);
       if (task.finds_scales())
         return fits_warp(task) ? encode_warp(task, stream_) : encode_block(task, stream_);
       if (!task.codes) return;
@@ -83,7 +85,10 @@ class Gpu final : public Backend {
   }
 
   void decode(const Task& task) override {
-    launch([&] { cuda::decode(flattened(task), stream_); });
+    launch([&] {
+      if (is_flat_fp4(task)) return decode_flat_fp4(task, stream_);
+      cuda::decode(flattened(task), stream_);
+    });
   }
 
   void compare(const Task& task, Tolerance tolerance) override {

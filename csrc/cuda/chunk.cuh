@@ -67,6 +67,14 @@ struct Packed {
     for (int i = 0; i < N; ++i) put(i, i < count ? __ldg(at + i) : T(0));
   }
 
+  // For an aligned array of whole chunks.
+  DEVICE void load_chunk(const void* array, uint32_t index) {
+    load_aligned<kWords>(static_cast<const Packed*>(array) + index, words);
+  }
+  DEVICE void store_chunk(void* array, uint32_t index) const {
+    store_aligned(static_cast<Packed*>(array) + index);
+  }
+
   // At an unaligned address, lanes whose chunks adjoin exchange bytes, so that each can still store
   // a whole aligned vector.
   DEVICE void store(T* at, int count) const {
@@ -173,6 +181,20 @@ struct Values : Packed<typename FloatType<D>::Bits, N> {
       if constexpr (D == Dtype::bf16)
         words[i / 2] = reinterpret<uint32_t>(__floats2bfloat162_rn(x[i], x[i + 1]));
     }
+  }
+
+  // Item i becomes its code times `scale(i)`.
+  template <class Codes, class F>
+  DEVICE void assign_products(const Codes& codes, const Format& format, F&& scale) {
+    float products[N];
+#pragma unroll
+    for (int w = 0; w < N / 4; ++w) {
+      float code[4];
+      codes.decode(w, format, code);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) products[4 * w + i] = code[i] * scale(4 * w + i);
+    }
+    assign(products);
   }
 
   // The larger magnitude of each item of two words. NaN wins.

@@ -41,16 +41,8 @@ __global__ void __launch_bounds__(kThreads, 4)
         scale[i] = chunks.scale<E>(task, row[c], col[c] + min(i, count[c] - 1), tally.flags);
     }
     if (kUniform) scale[0] = widen_scale<E>(stored[c], task, tally.flags);
-    float y[8];
-#pragma unroll
-    for (int w = 0; w < 2; ++w) {
-      float code[4];
-      codes[c].decode(w, task.format, code);
-#pragma unroll
-      for (int i = 0; i < 4; ++i) y[4 * w + i] = code[i] * scale[kUniform ? 0 : 4 * w + i];
-    }
     Values<D, 8> values;
-    values.assign(y);
+    values.assign_products(codes[c], task.format, [&](int i) { return scale[kUniform ? 0 : i]; });
     if (task.values) values.store(values.address(task, row[c], col[c]), count[c]);
     if (values.amax() < kInfinity) continue;
 #pragma unroll 1

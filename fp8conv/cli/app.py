@@ -11,7 +11,7 @@ import typer
 from fp8conv.cli.session import MACHINE_FAILED, finish, session, show
 
 app = typer.Typer(
-    help="""Convert safetensors checkpoints to FP8, MXFP8 or INT8, and verify the result.
+    help="""Convert safetensors checkpoints to FP8, INT8 or FP4, and verify the result.
 
     \b
     Examples:
@@ -155,7 +155,7 @@ def quantize(
     json: Json = False,
     quiet: Quiet = False,
 ) -> None:
-    """Quantize a checkpoint, or requantize an 8-bit one.
+    """Quantize a checkpoint, or requantize one that is quantized.
 
     Run the same command again to resume after an interruption.
 
@@ -225,7 +225,7 @@ def verify(
     json: Json = False,
     quiet: Quiet = False,
 ) -> None:
-    """Check an 8-bit checkpoint, ours or not.
+    """Check a quantized checkpoint, ours or not.
 
     \b
     Examples:
@@ -273,7 +273,7 @@ def dequantize(
     json: Json = False,
     quiet: Quiet = False,
 ) -> None:
-    """Turn an 8-bit checkpoint back into a plain one.
+    """Turn a quantized checkpoint back into a plain one.
 
     \b
     Example:

@@ -2,7 +2,8 @@
 
 import fnmatch
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
+from itertools import chain
 
 import msgspec
 from msgspec import Struct
@@ -155,17 +156,21 @@ def _algorithms(layers: Layers) -> Json:
         entry: Json = {"quant_algo": _algorithm(scheme, layers.activations)}
         if scheme.format.group.cols:
             entry["group_size"] = scheme.format.group.cols
-        by_module |= {experts_module(module) or module: entry for module in modules}
+        by_module |= dict.fromkeys(_as_engines_build(modules), entry)
     first, *others = by_module.values()
     if all(entry == first for entry in others):
         return dict(first)
     return {"quant_algo": _MIXED, "quantized_layers": dict(sorted(by_module.items()))}
 
 
+def _as_engines_build(modules: Iterable[str]) -> list[str]:
+    """All of a layer's experts are one module."""
+    return list(dict.fromkeys(experts_module(module) or module for module in modules))
+
+
 def _excluded(layers: Layers) -> list[str]:
-    """Engines ask about a layer's experts as one module."""
-    excluded = list(dict.fromkeys(experts_module(module) or module for module in layers.kept))
-    quantized = "\n".join(module for modules in layers.quantized.values() for module in modules)
+    excluded = _as_engines_build(layers.kept)
+    quantized = "\n".join(_as_engines_build(chain(*layers.quantized.values())))
     # vLLM also excludes whatever contains an entry, as gate_proj contains gate. Brackets around
     # the last letter make a glob of it that matches the same name, and lies in no other.
     return [f"{name[:-1]}[{name[-1]}]" if name in quantized else name for name in excluded]

@@ -15,7 +15,7 @@ _FAULTS = {
     BAD_CODE: "holds a code that is NaN or Inf",
     BAD_SCALE: "has a scale that is zero, negative, NaN or Inf",
 }
-_LAYOUT = struct.Struct("ddQQQffI4x")  # That of Report in csrc/task.h.
+_LAYOUT = struct.Struct("ddQQQffIf")  # That of Report in csrc/task.h.
 REPORT_BYTES = _LAYOUT.size
 FLAGS_OFFSET = REPORT_BYTES - 8
 _LARGEST_FLOAT = 3.4e38  # JSON has no infinity.
@@ -30,6 +30,7 @@ class Report(Struct, gc=False):
     max_error: float = 0.0
     max_code: float = 0.0
     flags: int = 0
+    max_value: float = 0.0  # The largest magnitude that the CPU decoded.
 
     @classmethod
     def unpack(cls, data: bytes | memoryview) -> Self:
@@ -43,6 +44,7 @@ class Report(Struct, gc=False):
         self.excess += other.excess
         self.max_error = max(self.max_error, other.max_error)
         self.max_code = max(self.max_code, other.max_code)
+        self.max_value = max(self.max_value, other.max_value)
         self.flags |= other.flags
 
     @property

@@ -23,11 +23,17 @@ from fp8conv.plan.operations import (
     ScanCodes,
     ScanFloats,
 )
-from fp8conv.plan.values import Values
+from fp8conv.plan.values import Decoded, Values
 from fp8conv.runtime import matrix_stripes
 from fp8conv.runtime.bands import BandMemory
 from fp8conv.runtime.batches import Stripe, batches
-from fp8conv.runtime.matrix_stripes import AmaxStripe, FindAmax, MatrixStripe, MatrixWork
+from fp8conv.runtime.matrix_stripes import (
+    AmaxStripe,
+    CodesAmaxStripe,
+    FindAmax,
+    MatrixStripe,
+    MatrixWork,
+)
 from fp8conv.runtime.memory import Pages
 from fp8conv.runtime.rows import cut_rows
 from fp8conv.runtime.shared import SharedWork
@@ -165,6 +171,10 @@ def _amax_stripes(
 ) -> Iterator[Stripe]:
     for source in sources:
         for index, values in enumerate(source.matrices):
+            kind: type[MatrixStripe[FindAmax]] = AmaxStripe
+            buffer_per_row, has_one_scale = values.row_bytes, operation.grid.size == 4
+            if has_one_scale and isinstance(values, Decoded) and not values.encoding.smoothing:
+                kind, buffer_per_row = CodesAmaxStripe, values.tensor.size // values.rows
             for section in cutter.sections(tallies[source.job]).of(values, step=1):
                 work = MatrixWork(
                     operation=operation,
@@ -174,10 +184,10 @@ def _amax_stripes(
                     section=section,
                     tally=tallies[source.job],
                     progress_per_row=0,
-                    buffer_per_row=values.row_bytes,
+                    buffer_per_row=buffer_per_row,
                     needs=_needs(section),
                 )
-                yield from cutter.cut(AmaxStripe, work, step=1)
+                yield from cutter.cut(kind, work, step=1)
 
 
 def _needs(section: Section) -> tuple[SharedWork, ...]:

@@ -1,6 +1,7 @@
 """The stripes of operations on matrices. Each class queues its operation's kernels on some rows."""
 
 import math
+import threading
 from abc import abstractmethod
 from typing import Generic, TypeVar
 
@@ -15,7 +16,7 @@ from fp8conv.kernels.floats import compare_floats
 from fp8conv.kernels.report import REPORT_BYTES, Report
 from fp8conv.kernels.workspace import Matrix, new_matrix
 from fp8conv.plan.operations import Cast, CompareCodes, CompareFloats, Encode, RoundTrip, ScanCodes
-from fp8conv.plan.values import Smoothed
+from fp8conv.plan.values import Decoded, Smoothed
 from fp8conv.runtime.batches import Stripe, Write
 from fp8conv.runtime.lanes import Lane
 from fp8conv.runtime.memory import Pages
@@ -94,6 +95,11 @@ class MatrixStripe(Stripe, Generic[Op]):
         )
         self._write(lane, output, row * size // values.rows, values.address, size)
 
+    def _scan(self, lane: Lane, values: Decoded, report: int) -> None:
+        parts = read_parts(lane, values, self._rows, self._work.tally.read)
+        nowhere = Matrix(address=0, rows=len(self._rows), cols=values.cols, dtype="F32")
+        decode(lane, values.encoding.format, parts, nowhere, report)
+
     def _encode(self, lane: Lane, operation: Encode | RoundTrip, report: int) -> Addresses:
         work, rows, format = self._work, self._rows, operation.format
         by_columns = format.transposed and not format.is_packed  # No kernel transposes 4 bits.
@@ -147,14 +153,28 @@ class AmaxStripe(MatrixStripe[FindAmax]):
         find_amax(lane, values, operation.format, operation.grid.address, report)
 
 
+class CodesAmaxStripe(MatrixStripe[FindAmax]):
+    """For one amax over all of a quantized matrix. It keeps no values, so it can be long."""
+
+    prefers_cpu = requires_cpu = True
+    _raising = threading.Lock()
+
+    def _queue(self, lane: Lane, operation: FindAmax, report: int) -> None:
+        assert isinstance(self._work.section.values, Decoded)
+        self._scan(lane, self._work.section.values, report)
+
+    def finish(self) -> list[Write]:
+        grid = view(self._work.operation.grid.address, 4).cast("f")
+        with self._raising:
+            grid[0] = max(grid[0], Report.unpack(self._report).max_value)
+        return super().finish()
+
+
 class ScanCodesStripe(MatrixStripe[ScanCodes]):
     stops_on_fault = False
 
     def _queue(self, lane: Lane, operation: ScanCodes, report: int) -> None:
-        values = operation.matrices[self._work.matrix]
-        parts = read_parts(lane, values, self._rows, self._work.tally.read)
-        nowhere = Matrix(address=0, rows=len(self._rows), cols=values.cols, dtype="F32")
-        decode(lane, values.encoding.format, parts, nowhere, report)
+        self._scan(lane, operation.matrices[self._work.matrix], report)
 
 
 class CompareCodesStripe(MatrixStripe[CompareCodes]):

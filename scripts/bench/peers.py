@@ -8,13 +8,15 @@ import sys
 IGNORE = ["lm_head", "re:.*embed_tokens", "re:.*mlp.gate$"]
 
 
-def quantize(source: str, destination: str, scheme: str, device: str) -> None:
+def quantize(source: str, destination: str, scheme: str, device: str, observer: str = "") -> None:
     from compressed_tensors.quantization import preset_name_to_scheme
     from llmcompressor import model_free_ptq
 
     chosen = preset_name_to_scheme("FP8_DYNAMIC" if scheme == "FP8_TENSOR" else scheme, ["Linear"])
     if scheme == "FP8_TENSOR":  # Its preset for this needs calibration.
         chosen.weights = preset_name_to_scheme("FP8", ["Linear"]).weights
+    if observer:
+        chosen.weights = chosen.weights.model_copy(update={"observer": observer})
     model_free_ptq(source, destination, scheme=chosen, ignore=IGNORE, device=device)
 
 
