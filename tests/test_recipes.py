@@ -42,7 +42,7 @@ def read(tmp_path):
         ),
         *(CLEAN.replace("0.0001", number) for number in ("1e-4", "1.0E-04", '"1e-4"', ".0001")),
         f"# Größe\n---\n{CLEAN}rules:  # none yet\n",
-        CLEAN + "rules: []\ntarget: Compressed-Tensors\nactivations: ~\n...\n",
+        CLEAN + "rules: []\ntarget: Auto\nactivations: ~\n...\n",
         json.dumps(yaml.safe_load(CLEAN)),
     ],
 )
@@ -70,9 +70,9 @@ def test_patterns_stay_text_and_anchors_work(read):
         ("target: raw\n\ntarget: raw", "line 3: 'target' is already set on line 1"),
         (
             "scheme: {dtype: fp8}",
-            "line 1: dtype must be one of e4m3, e4m3fnuz, e5m2, int8, not 'fp8'",
+            "line 1: dtype must be one of e2m1, e4m3, e4m3fnuz, e5m2, int8, not 'fp8'",
         ),
-        ("\ntarget: vllm", "line 2: target must be one of compressed-tensors, deepseek"),
+        ("\ntarget: vllm", "line 2: target must be one of auto, compressed-tensors, deepseek"),
         ("scheme: {group: 128}", "group must be .*row.* or a pair"),
         ("scheme: {group: [0, 32]}", "from 1 to 65536"),
         ("scheme: {scale_from: -1}", "positive number"),
