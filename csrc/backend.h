@@ -38,6 +38,8 @@ struct Backend {
   // Fills `smoothed` from the task's values or, with `undo`, the reverse.
   virtual void smooth(const Task& task, float* smoothed, const float* shift, const float* factor,
                       bool undo) = 0;
+  // Rounds the columns from `start` to `end`, each after adding in the errors of the later ones.
+  virtual void round_with_feedback(const Feedback& task, int64_t start, int64_t end) = 0;
 };
 
 std::unique_ptr<Backend> cpu_backend(int threads);

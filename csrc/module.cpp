@@ -89,6 +89,23 @@ void init_task(Task* task, const GroupedFormat& grouped, Dtype dtype, int64_t ro
   task->measure = false;
 }
 
+void init_feedback(Feedback* task, const GroupedFormat& grouped, int64_t count, int64_t rows,
+                   int64_t cols, int64_t groups, uintptr_t targets, uintptr_t errors,
+                   uintptr_t coefficients, uintptr_t scales, uintptr_t group_of) {
+  if (count < 1 || count > 65535 || rows < 1)
+    throw std::invalid_argument("error feedback takes 1 to 65,535 matrices, none of them empty");
+  *task = {grouped.format,
+           count,
+           rows,
+           cols,
+           groups,
+           at<float>(targets),
+           at<float>(errors),
+           at<float>(coefficients),
+           at<float>(scales),
+           at<int64_t>(group_of)};
+}
+
 void bind_task(nb::module_& m) {
   nb::enum_<Dtype>(m, "Dtype")
       .value("bf16", Dtype::bf16)
@@ -140,6 +157,11 @@ void bind_task(nb::module_& m) {
       .def_rw("scale_source", &Task::scale_source)
       .def_rw("measure", &Task::measure)
       .def_prop_ro("groups", [](const Task& task) { return task.grid_rows * task.grid_cols; });
+
+  m.attr("FEEDBACK_COLUMNS") = kFeedbackColumns;
+  nb::class_<Feedback>(m, "Feedback")
+      .def("__init__", init_feedback, "format"_a, nb::kw_only(), "count"_a, "rows"_a, "cols"_a,
+           "groups"_a, "targets"_a, "errors"_a, "coefficients"_a, "scales"_a, "group_of"_a);
 }
 
 void bind_backend(nb::module_& m) {
@@ -200,6 +222,15 @@ void bind_backend(nb::module_& m) {
             b.compare(task, {clip, slack});
           },
           "task"_a, "clip"_a, "slack"_a)
+      .def(
+          "round_with_feedback",
+          [](Backend& b, const Feedback& task, int64_t start, int64_t end) {
+            if (start < 0 || end > task.cols || end <= start || end - start > kFeedbackColumns)
+              throw std::invalid_argument("these columns are too many, or are not there");
+            const Unlocked unlocked(b);
+            b.round_with_feedback(task, start, end);
+          },
+          "task"_a, "start"_a, "end"_a)
       .def(
           "smooth",
           [](Backend& b, const Task& task, uintptr_t smoothed, uintptr_t shift, uintptr_t factor,

@@ -48,6 +48,10 @@ class Queue final : public Backend {
     later(&Backend::smooth, task, smoothed, shift, factor, undo);
   }
 
+  void round_with_feedback(const Feedback& task, int64_t start, int64_t end) override {
+    later(&Backend::round_with_feedback, task, start, end);
+  }
+
   // The next three run on the CPU and take host addresses, whatever the backend.
   void transpose(const void* in, void* out, int64_t rows, int64_t cols, int64_t pitch,
                  Dtype dtype) {

@@ -124,6 +124,21 @@ struct Task {
   CONSTEXPR bool finds_scales() const { return scale_source == ScaleSource::find; }
 };
 
+// Some float32 matrices to round a column at a time, from the last column to the first. Each column
+// lies in memory as one run of `rows` values.
+struct Feedback {
+  Format format;
+  int64_t count, rows, cols, groups;
+  float* targets;             // [count][cols][rows]: what to round, and afterwards its rounding.
+  float* errors;              // The same shape: the weights, and afterwards less that rounding.
+  const float* coefficients;  // [count][cols][cols]: of each later column's error, for a column.
+  const float* scales;        // [count][groups][rows]
+  const int64_t* group_of;    // [count][cols]
+};
+
+// The most columns in one call. Between calls, a matrix product carries the errors further.
+constexpr int kFeedbackColumns = 128;
+
 // The next functions call `f` with a run-time value as a compile-time constant. The build makes a
 // missing case an error, so a new enum value cannot be forgotten here.
 template <auto kValue>

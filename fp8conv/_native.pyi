@@ -100,6 +100,24 @@ class Task:
     @property
     def groups(self) -> int: ...
 
+FEEDBACK_COLUMNS: int = 128
+
+class Feedback:
+    def __init__(
+        self,
+        format: Format,
+        *,
+        count: int,
+        rows: int,
+        cols: int,
+        groups: int,
+        targets: int,
+        errors: int,
+        coefficients: int,
+        scales: int,
+        group_of: int,
+    ) -> None: ...
+
 class Backend:
     def needs_two_passes(self, task: Task) -> bool: ...
     def zero(self, memory: int, size: int) -> None: ...
@@ -112,6 +130,7 @@ class Backend:
     def encode_transposed(self, columns: Task, rows: Task | None) -> None: ...
     def decode(self, task: Task) -> None: ...
     def compare(self, task: Task, clip: float, slack: float) -> None: ...
+    def round_with_feedback(self, task: Feedback, start: int, end: int) -> None: ...
     def smooth(self, task: Task, smoothed: int, shift: int, factor: int, undo: bool) -> None: ...
 
 class Queue(Backend):

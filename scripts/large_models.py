@@ -17,6 +17,19 @@ import synthetic
 
 COMMAND = [sys.executable, "-P", "-m", "fp8conv"]
 RUNS = 3
+DEEPSEEK = {
+    "architectures": ["DeepseekV3ForCausalLM"],
+    "model_type": "deepseek_v3",
+    "dtype": "bfloat16",
+    "hidden_size": 7168,
+    "intermediate_size": 18432,
+    "moe_intermediate_size": 2048,
+    "n_routed_experts": 256,
+    "num_hidden_layers": 2,
+    "first_k_dense_replace": 0,
+    "vocab_size": 129280,
+    "tie_word_embeddings": False,
+}
 
 
 def write_llama(layers: int, folder: Path) -> None:
@@ -26,30 +39,17 @@ def write_llama(layers: int, folder: Path) -> None:
 
 def write_deepseek(folder: Path) -> None:
     """Two of DeepSeek-V3's layers with experts, in block FP8."""
-    config = {
-        "architectures": ["DeepseekV3ForCausalLM"],
-        "model_type": "deepseek_v3",
-        "dtype": "bfloat16",
-        "hidden_size": 7168,
-        "intermediate_size": 18432,
-        "moe_intermediate_size": 2048,
-        "n_routed_experts": 256,
-        "num_hidden_layers": 2,
-        "first_k_dense_replace": 0,
-        "vocab_size": 129280,
-        "tie_word_embeddings": False,
-    }
     plain = Path("/dev/shm") / f"fp8conv-{os.getpid()}"  # In bf16 they take 50 GB more.
     try:
-        synthetic.write(plain, config, deepseek_shapes(), shards=8)
+        synthetic.write(plain, DEEPSEEK, deepseek_shapes(2), shards=8)
         quantize(plain, folder, "fp8-block")
     finally:
         shutil.rmtree(plain)
 
 
-def deepseek_shapes() -> synthetic.Shapes:
+def deepseek_shapes(layers: int) -> synthetic.Shapes:
     yield "model.embed_tokens.weight", (129280, 7168)
-    for layer in ("model.layers.0", "model.layers.1"):
+    for layer in (f"model.layers.{number}" for number in range(layers)):
         for name, shape in {
             "input_layernorm.weight": (7168,),
             "post_attention_layernorm.weight": (7168,),

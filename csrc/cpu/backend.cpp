@@ -105,6 +105,16 @@ class Cpu final : public Backend {
     });
   }
 
+  void round_with_feedback(const Feedback& task, int64_t start, int64_t end) override {
+    Report unused{};
+    Task work{};
+    work.rows = task.count * task.rows;
+    work.cols = (end - start) * (end - start) / 16;  // As costly as encoding so many values.
+    work.report = &unused;
+    split(work, 16,
+          [&](auto&, auto a, auto b) { kernels->round_with_feedback(task, start, end, a, b); });
+  }
+
  private:
   // Calls f(task, first, last) on ranges of rows that start at multiples of `step`.
   template <class F>

@@ -2,6 +2,7 @@
 // one scale per column, and a branch-free loop that the compiler vectorizes does the rest.
 #include "kernels.h"
 
+#include "../feedback.h"
 #include "../nvfp4.h"
 
 namespace fp8conv {
@@ -479,6 +480,43 @@ void smooth(const Task& task, int64_t first, int64_t last, float* smoothed, cons
   });
 }
 
+// ---- Error feedback ----
+
+constexpr int kFeedbackRows = 64;  // Their targets stay in registers.
+
+template <Element E>
+void round_rows(const Feedback task, int64_t matrix, int64_t top, int rows, int64_t start,
+                int width) {
+  alignas(64) float errors[kFeedbackColumns][kFeedbackRows] = {};
+  for (int j = width - 1; j >= 0; --j) {
+    const int64_t at = column_start(task, matrix, task.cols, start + j) + top;
+    const float* coefficients = coefficients_of(task, matrix, start + j) + start;
+    const float* __restrict scales = scales_of(task, matrix, start + j) + top;
+    alignas(64) float targets[kFeedbackRows] = {};
+    memcpy(targets, task.targets + at, rows * sizeof(float));
+    for (int i = j + 1; i < width; ++i)
+      for (int row = 0; row < kFeedbackRows; ++row)
+        targets[row] += coefficients[i] * errors[i][row];
+    float* __restrict values = task.targets + at;
+    float* __restrict weights = task.errors + at;
+    for (int row = 0; row < rows; ++row) {
+      values[row] = nearest_value<E>(targets[row], scales[row], task.format);
+      errors[j][row] = weights[row] -= values[row];
+    }
+  }
+}
+
+void round_with_feedback(const Feedback& task, int64_t start, int64_t end, int64_t first,
+                         int64_t last) {
+  with_element(task.format.element, [&](auto e) {
+    for (int64_t row = first, rows; row < last; row += rows) {
+      const int64_t top = row % task.rows;
+      rows = lesser<int64_t>(kFeedbackRows, lesser(task.rows - top, last - row));
+      round_rows<e()>(task, row / task.rows, top, int(rows), start, int(end - start));
+    }
+  });
+}
+
 // ---- Plain floats ----
 
 template <class T>
@@ -553,7 +591,8 @@ void transpose(const void* from, void* to, int64_t rows, int64_t cols, int64_t p
 
 }  // namespace
 
-const CpuKernels KERNELS = {find_amax,         encode,        decode, compare, smooth, transpose,
-                            largest_magnitude, compare_floats};
+const CpuKernels KERNELS = {
+    find_amax,         encode,        decode, compare, smooth, round_with_feedback, transpose,
+    largest_magnitude, compare_floats};
 
 }  // namespace fp8conv

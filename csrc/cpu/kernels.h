@@ -12,6 +12,9 @@ struct CpuKernels {
   void (*compare)(const Task&, int64_t first, int64_t last, Tolerance);
   void (*smooth)(const Task&, int64_t first, int64_t last, float* smoothed, const float* shift,
                  const float* factor, bool undo);
+  // Here `first` and `last` count the rows of all the matrices together.
+  void (*round_with_feedback)(const Feedback&, int64_t start, int64_t end, int64_t first,
+                              int64_t last);
   void (*transpose)(const void* in, void* out, int64_t rows, int64_t cols, int64_t pitch, Dtype);
   uint64_t (*largest_magnitude)(const void* floats, int64_t count, int item_bytes);
   void (*compare_floats)(const void* expected, Dtype, const void* actual, Dtype, int64_t count,

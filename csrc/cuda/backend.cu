@@ -100,6 +100,10 @@ class Gpu final : public Backend {
     launch([&] { cuda::smooth(task, smoothed, shift, factor, undo, stream_); });
   }
 
+  void round_with_feedback(const Feedback& task, int64_t start, int64_t end) override {
+    launch([&] { cuda::round_with_feedback(task, start, end, stream_); });
+  }
+
  private:
   template <class F>
   void launch(F&& f) {

@@ -137,6 +137,10 @@ def quantize(
             help="Write this dialect instead of the recipe's, such as modelopt or raw.",
         ),
     ] = None,
+    fit: Annotated[
+        bool,
+        typer.Option("--fit", help="Run the model, and choose the codes that keep its outputs."),
+    ] = False,
     dry_run: DryRun = False,
     min_sqnr: MinSqnr = None,
     text: Text = None,
@@ -162,6 +166,7 @@ def quantize(
     \b
     Examples:
       fp8conv quantize Qwen/Qwen3-8B qwen-fp8
+      fp8conv quantize Qwen/Qwen3-8B qwen-fp4 -r nvfp4 --fit
       fp8conv quantize ./model out -r fp8-block --min-sqnr 30 --json
       fp8conv quantize flux.safetensors flux-fp8.safetensors -r comfyui-fp8
     """
@@ -173,6 +178,7 @@ def quantize(
             destination,
             recipe,
             target=target,
+            fit=fit,
             min_sqnr=min_sqnr,
             text=text,
             tokens=tokens,

@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from fp8conv import _native
+from fp8conv.architectures.names import fold
 from fp8conv.checkpoint.side_files import NOT_NEEDED
 from fp8conv.cli.progress import size_text
 from fp8conv.commands.collector import paused_collector
@@ -15,8 +16,9 @@ from fp8conv.commands.inspect import Inspection, Row, describe_entries, fold_row
 from fp8conv.commands.results import Summary, Verdict
 from fp8conv.dialects import TARGETS
 from fp8conv.errors import InputError, counted, printable, some
-from fp8conv.manifest.version1 import Manifest
+from fp8conv.manifest.version1 import FitRecord, Manifest
 from fp8conv.model.results import Calibration, LayerHarm, Logits
+from fp8conv.plan.fitted import NEAREST
 from fp8conv.recipes.recipe import (
     AUTO,
     DEFAULT_RECIPE,
@@ -101,6 +103,8 @@ def _summary(summary: Summary) -> Iterator[str]:
     schemes = f" as {', '.join(summary.schemes)}" if summary.schemes else ""
     kept = f"{summary.kept:,} kept ({summary.kept_share:.1%} of the bytes)"
     yield from _field("tensors", f"{summary.quantized:,} {verb}{schemes}; {kept}")
+    if summary.fit:
+        yield from _fit(summary, summary.fit)
     if summary.exact:
         share = "all" if summary.exact == summary.quantized else f"{summary.exact:,} of the"
         yield from _field("exact", f"{share} quantized tensors hold the source's values exactly")
@@ -119,6 +123,22 @@ def _summary(summary: Summary) -> Iterator[str]:
     if summary.load_with:
         yield "Load it with:"
         yield f"  {summary.load_with}"  # Not wrapped, so that it can be copied.
+
+
+def _fit(summary: Summary, fit: FitRecord) -> Iterator[str]:
+    text = "its own" if fit.seed is not None else "the given"
+    data = f"{fit.tokens:,} tokens of {text} text (SHA-256 {fit.tokens_sha256[:12]})"
+    if fit.method == NEAREST:
+        yield from _field("fit", f"no better than nearest rounding on {data}, so that was written")
+    else:
+        resumed = f"; {counted(summary.resumed_blocks, 'block')} resumed"
+        done = f"{counted(fit.fitted, 'tensor')} by {fit.method}, on {data}"
+        yield from _field("fit", done + (resumed if summary.resumed_blocks else ""))
+    against = f"against {fit.nearest_kl} with nearest rounding"
+    yield from _field("KL", f"{fit.kl} on {fit.held_out_tokens:,} held-out tokens, {against}")
+    if fit.smoothed:
+        names = some(dict.fromkeys(fold(name).removesuffix(".weight") for name in fit.smoothed), 12)
+        yield from _field("smoothed", f"{counted(len(fit.smoothed), 'tensor')}, among {names}")
 
 
 def _left_out(left_out: dict[str, str]) -> Iterator[str]:

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from fp8conv.checkpoint.side_files import Patterns
 from fp8conv.checkpoint.source import Checkpoint
 from fp8conv.commands.collector import paused_collector, running_collector
+from fp8conv.commands.fitting import Fitting
 from fp8conv.commands.results import Finding, Summary, ranked
 from fp8conv.dialects import TARGETS
 from fp8conv.dialects.reading import Contents, read_sound_contents
@@ -54,6 +55,7 @@ def quantize(
     recipe: str | os.PathLike[str] = DEFAULT_RECIPE,
     *,
     target: str | None = None,
+    fit: bool = False,
     min_sqnr: float | None = None,
     text: TextFiles = None,
     tokens: int | None = None,
@@ -68,29 +70,34 @@ def quantize(
                 f"there is no target '{target}'; use one of {nearest(target, TARGETS, 9)}"
             )
         loaded = replace(loaded, target=target.lower())
+    if fit and not loaded.fit:
+        loaded = replace(loaded, fit=True)
+    loaded.require_can_fit()
     require_number(min_sqnr)
 
     data = TextOptions.checked(text, tokens, seed)
-    if data != TextOptions() and not loaded.needs_statistics:
+    if data != TextOptions() and not (loaded.fit or loaded.needs_statistics):
         raise InputError(
-            "--text, --tokens and --seed are for recipes with activations: static or kv_cache: fp8"
+            "--text, --tokens and --seed are for --fit, and for recipes with activations: static "
+            "or kv_cache: fp8"
         )
+    device, progress = options.get("device", "auto"), options.get("progress")
 
     def plan(checkpoint: Checkpoint, contents: Contents, place: Destination) -> Conversion:
         single_file = place.single_file is not None
         # Planning first, without statistics, reports a wrong recipe before the model is run.
         conversion = plan_quantize(checkpoint, contents, loaded, single_file)
-        if not loaded.needs_statistics or options.get("dry_run"):
+        if loaded.fit or not loaded.needs_statistics or options.get("dry_run"):
             return conversion
         from fp8conv.model.statistics import measure_statistics
 
         require_usable(place)
-        device, progress = options.get("device", "auto"), options.get("progress")
         with running_collector():
             statistics = measure_statistics(checkpoint, contents, data, device, progress)
         return plan_quantize(checkpoint, contents, loaded, single_file, statistics)
 
-    return _convert(source, destination, plan, min_sqnr, options)
+    fitting = Fitting(loaded, data, device, progress) if loaded.fit else None
+    return _convert(source, destination, plan, min_sqnr, options, fitting)
 
 
 def dequantize(
@@ -144,6 +151,7 @@ def _convert(
     planner: Planner,
     min_sqnr: float | None,
     options: Options,
+    fitting: Fitting | None = None,
 ) -> Summary:
     if unknown := options.keys() - Options.__annotations__:
         raise TypeError(f"unexpected keyword argument {unknown.pop()!r}")
@@ -169,12 +177,15 @@ def _convert(
             overwrite=options.get("overwrite", False),
             gate=None if min_sqnr is None else gate,
             progress=options.get("progress"),
+            fitter=fitting.prepare(plan, place) if fitting else None,
         )
         manifest = writing.run()
         status = "up to date" if writing.up_to_date else "written"
         summary = _summary(plan, place, manifest, status, start)
         summary.resumed_shards, summary.set_aside = writing.resumed, writing.publisher.set_aside
         summary.device = None if writing.up_to_date else executor.describe()
+        if fitting and fitting.device:
+            summary.device, summary.resumed_blocks = fitting.device, fitting.resumed_blocks
         return summary
 
 
@@ -218,6 +229,7 @@ def _summary(
         output_bytes=sum(shard.data_bytes for shard in plan.shards),
         shards=len(plan.shards),
         resumed_shards=0,
+        resumed_blocks=0,
         quantized=count,
         exact=sum(bool(e.error and e.error.max_error == 0) for e in manifest.tensors.values()),
         kept=sum(len(job.items) for job in conversion.jobs if job.sources) - count,
@@ -225,6 +237,7 @@ def _summary(
         worst=worst[0] if worst else None,
         schemes={label: recorded_scheme(record) for label, record in manifest.schemes.items()},
         tensor_parallel=manifest.tensor_parallel,
+        fit=manifest.fit,
         left_out=plan.left_out,
         set_aside={},
         notes=manifest.notes,

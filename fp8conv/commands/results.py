@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from msgspec import Struct
 
-from fp8conv.manifest.version1 import Entry, ErrorFigures
+from fp8conv.manifest.version1 import Entry, ErrorFigures, FitRecord
 from fp8conv.model.results import Logits
 from fp8conv.recipes.scheme import Scheme
 
@@ -33,6 +33,7 @@ class Summary(Struct, kw_only=True):
     output_bytes: int
     shards: int
     resumed_shards: int
+    resumed_blocks: int  # Of a fit.
     quantized: int
     exact: int  # How many of those have no error at all.
     kept: int
@@ -40,6 +41,7 @@ class Summary(Struct, kw_only=True):
     worst: Worst | None
     schemes: dict[str, Scheme]
     tensor_parallel: list[int] | None
+    fit: FitRecord | None
     left_out: dict[str, str]
     set_aside: dict[str, str]  # Where --overwrite moved each file that it could not delete.
     notes: list[str]

@@ -15,10 +15,10 @@ from fp8conv.checkpoint.header import Output, Shape
 from fp8conv.checkpoint.source import Checkpoint
 from fp8conv.checkpoint.weights import sibling
 from fp8conv.errors import InputError
-from fp8conv.formats.format import Format, Part, PartType, Size
+from fp8conv.formats.format import BLOCK, Format, Part, PartType, Size
 from fp8conv.formats.types import LINEAR, ScaleLayout
-from fp8conv.recipes.recipe import Activations
-from fp8conv.recipes.scheme import Scheme
+from fp8conv.recipes.recipe import Activations, is_static
+from fp8conv.recipes.scheme import ElementName, Scheme
 
 Json = dict[str, Any]
 ONE_FP8_SCALE = Scheme(group="tensor")
@@ -180,6 +180,21 @@ def is_plain(scheme: Scheme, layout: ScaleLayout = LINEAR) -> bool:
     """Whether the values are just codes times scales, with the scales in this layout."""
     has_extras = scheme.alignment > 1 or scheme.smoothing or scheme.also_columnwise
     return scheme.format.scales.layout == layout and not has_extras
+
+
+def rounded_inputs(scheme: Scheme, activations: Activations) -> Scheme | None:
+    """How engines round the input of a layer whose weights have this scheme, if they do."""
+    format, static = scheme.format, is_static(activations)
+    if activations == "none" or (format.is_nvfp4 and not static):
+        return None
+    if format.is_nvfp4:
+        return NVFP4_ACTIVATIONS
+    if format.is_mxfp4 or format.is_mxfp8:
+        return MXFP4_ACTIVATIONS if format.is_mxfp4 else MX_ACTIVATIONS
+    dtype: ElementName = "int8" if format.element.is_integer else "e4m3"
+    if format.group == BLOCK and not static:
+        return Scheme(dtype=dtype, group=(1, BLOCK.cols))
+    return Scheme(dtype=dtype, group="tensor" if static else "row")
 
 
 def quant_method(quantization: Json) -> str:

@@ -113,11 +113,9 @@ def choose_e4m3_scales(x: Tensor, global_scale: Tensor, format: Format, rule: Sc
 
     padded = pad(x.float().abs(), (0, ideal.shape[1] * format.group.cols - x.shape[1]))
     sizes = padded.unflatten(1, (-1, format.group.cols)) * (1 / global_scale)
-    limits = torch.tensor([rule.least_e4m3, E4M3.largest]).to(nearest.dtype).view(torch.uint8)
     best, least_error = nearest.float(), torch.full_like(ideal, math.inf)
-    for distance in SEARCHED_DISTANCES:
-        byte = (nearest.view(torch.uint8).int() + distance).clamp(*limits.tolist())
-        scale, total = byte.to(torch.uint8).view(nearest.dtype).float(), torch.zeros_like(ideal)
+    for scale in e4m3_neighbours(nearest, rule.least_e4m3):
+        total = torch.zeros_like(ideal)
         for size in sizes.unbind(-1):  # The order of this sum is part of the definition.
             scaled = size * (1 / scale)
             total += (round_to_e2m1(scaled) - scaled).square()
@@ -125,6 +123,15 @@ def choose_e4m3_scales(x: Tensor, global_scale: Tensor, format: Format, rule: Sc
         best = torch.where(error < least_error, scale, best)
         least_error = torch.where(error < least_error, error, least_error)
     return best
+
+
+def e4m3_neighbours(scales: Tensor, least: float) -> list[Tensor]:
+    """The scales that a search tries, as float32. E4M3's bytes are in the order of their values."""
+    dtype = torch.float8_e4m3fn
+    limits = torch.tensor([least, E4M3.largest]).to(dtype).view(torch.uint8).tolist()
+    own = scales.to(dtype).view(torch.uint8).int()
+    moved = ((own + distance).clamp(*limits) for distance in SEARCHED_DISTANCES)
+    return [each.to(torch.uint8).view(dtype).float() for each in moved]
 
 
 def round_to_e2m1(x: Tensor) -> Tensor:

@@ -99,7 +99,7 @@ def compare_codes(
 def make_task(
     values: Matrix, format: Format, method: Method, parts: Addresses, report: int
 ) -> Task:
-    native = _native_format(format, method.rounding, method.rule)
+    native = native_format(format, method.rounding, method.rule)
     codes, scales = parts.get("codes", 0), parts.get("scales", 0)
     dtype = NATIVE_DTYPES[values.dtype]
     task = Task(native, dtype, values.rows, values.cols, values.address, codes, scales, report)
@@ -168,7 +168,7 @@ def _store_given_scales(workspace: Workspace, task: Task, grid: int) -> None:
 
 
 @cache
-def _native_format(format: Format, rounding: Nearest, rule: ScaleRule) -> _native.Format:
+def native_format(format: Format, rounding: Nearest, rule: ScaleRule) -> _native.Format:
     lowest, highest = rounding.limits(format.element)
     packing = format.packing or Packing(dtype=format.element.dtype)
     return _native.Format(

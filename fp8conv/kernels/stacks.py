@@ -1,7 +1,7 @@
 """Treats a torch tensor of any shape as a stack of matrices, for the kernels."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from fp8conv.checkpoint.header import Shape, same_but_for_ones
-from fp8conv.errors import InputError
+from fp8conv.errors import DataError, InputError
 from fp8conv.formats.format import Format, Group, Part
 from fp8conv.formats.method import Method
 from fp8conv.formats.reference import SCALE_DTYPES
@@ -18,6 +18,8 @@ from fp8conv.formats.types import E8M0, LINEAR
 from fp8conv.kernels.codec import Addresses, EncodeRequest, decode, encode
 from fp8conv.kernels.torch_workspace import DTYPE_NAMES, TorchWorkspace, in_memory
 from fp8conv.kernels.workspace import Matrix
+
+Parts = dict[Part, Tensor]  # Each has a row for each matrix of a stack, of bytes or of scales.
 
 
 class Call(NamedTuple):
@@ -57,7 +59,7 @@ class Stack:
             self._call_format, self._rows, self._count = format, self._rows * self._count, 1
 
     def calls(
-        self, values: Tensor, tensors: dict[Part, Tensor | None], by_columns: bool = False
+        self, values: Tensor, tensors: Mapping[Part, Tensor | None], by_columns: bool = False
     ) -> Iterator[Call]:
         def address(tensor: Tensor | None, index: int) -> int:
             return 0 if tensor is None else tensor.data_ptr() + index * tensor.nbytes // self._count
@@ -95,14 +97,43 @@ def stack_of(shape: Shape, format: Format, joinable: bool = True) -> Stack:
     return Stack(tuple(shape), format, joinable)
 
 
+def encode_stack(
+    x: Tensor,
+    format: Format,
+    method: Method,
+    given: Parts,
+    amax: Tensor | None = None,
+    name: str | None = None,
+) -> Parts:
+    """The parts of a stack of matrices, with those that are `given` already.
+
+    `amax` has an entry for each matrix, for a scale that covers all of it. With a `name` to report
+    them under, it waits, and raises for faults in the values.
+    """
+    workspace, values = TorchWorkspace(x.device), in_memory(x)
+    ranges, status = format.byte_ranges(range(x.shape[1]), x.shape[2]), workspace.new_status()
+    parts = {part: in_memory(tensor) for part, tensor in given.items()}
+    for part in ranges.keys() - given.keys():
+        parts[part] = workspace.empty((len(x), ranges[part].size), torch.uint8)
+    for number, call in enumerate(stack_of(x.shape, format).calls(values, parts)):
+        request = EncodeRequest(call.values, call.format, method, call.parts, status.address, False)
+        request.amax = 0 if amax is None else amax[number:].data_ptr()
+        encode(workspace, request)
+    if name and (fault := status.read().fault):
+        raise DataError(f"{name} {fault}; repair the source")
+    return parts
+
+
+def decode_stack(parts: Parts, format: Format, shape: Shape, dtype: torch.dtype) -> Tensor:
+    workspace = TorchWorkspace(parts["codes"].device)
+    values, report = workspace.empty(shape, dtype), workspace.new_status().address
+    for call in stack_of(shape, format).calls(values, parts):
+        decode(workspace, call.format, call.parts, call.values, report)
+    return values
+
+
 def round_trip(x: Tensor, format: Format, method: Method) -> Tensor:
     """`x` rounded as one matrix, whose rows lie along its last dimension."""
-    workspace, values = TorchWorkspace(x.device), in_memory(x)
-    rows, cols, dtype = x.numel() // x.shape[-1], x.shape[-1], DTYPE_NAMES[x.dtype]
-    ranges = format.byte_ranges(range(rows), cols)
-    parts = {part: workspace.scratch(each.size) for part, each in ranges.items()}
-    rounded, report = torch.empty_like(values), workspace.new_status().address
-    source = Matrix(values.data_ptr(), rows, cols, dtype)
-    encode(workspace, EncodeRequest(source, format, method, parts, report, measure=False))
-    decode(workspace, format, parts, Matrix(rounded.data_ptr(), rows, cols, dtype), report)
-    return rounded
+    matrix = x.reshape(1, -1, x.shape[-1])
+    parts = encode_stack(matrix, format, method, {})
+    return decode_stack(parts, format, matrix.shape, x.dtype).view(x.shape)

@@ -38,6 +38,10 @@ class StaticRecord(Struct, frozen=True):
     static: str | float
 
 
+class FitOptionsRecord(Struct, frozen=True):
+    smooth: bool
+
+
 class RecipeRecord(Struct, frozen=True, kw_only=True, omit_defaults=True):
     target: str
     scheme: SchemeRecord
@@ -45,6 +49,25 @@ class RecipeRecord(Struct, frozen=True, kw_only=True, omit_defaults=True):
     activations: str | StaticRecord
     rules: tuple[RuleRecord, ...]
     kv_cache: str = "source"
+    fit: bool | FitOptionsRecord = False
+
+
+class FitRecord(Struct, frozen=True, kw_only=True):
+    """How the weights were fitted. `method` is `nearest` if fitting did no better than that.
+
+    `seed` is null unless the model wrote the text. The KL divergences are from the source, on the
+    held-out tokens. `smoothed` names the tensors whose values smoothing changed.
+    """
+
+    method: str
+    tokens: int
+    held_out_tokens: int
+    tokens_sha256: str
+    seed: int | None
+    kl: float | None
+    nearest_kl: float | None
+    fitted: int
+    smoothed: list[str]
 
 
 class ErrorFigures(Struct, frozen=True, gc=False):
@@ -68,7 +91,8 @@ class StoredTensor(Struct, frozen=True, omit_defaults=True, gc=False):
 class Entry(Struct, frozen=True, omit_defaults=True, gc=False):
     """One weight: quantized by `scheme` (a key of the manifest's `schemes`), or `kept`, and why.
 
-    `source_crc32` covers the bytes read for it, which belong to `source` if that is given.
+    `source_crc32` covers the bytes read for it, which belong to `source` if that is given. `fit`
+    lists the steps of a fit that chose its codes.
     """
 
     shape: tuple[int, ...]
@@ -78,6 +102,7 @@ class Entry(Struct, frozen=True, omit_defaults=True, gc=False):
     source: str | None = None
     source_crc32: int | None = None
     error: ErrorFigures | None = None
+    fit: str | None = None
 
 
 class FileRecord(Struct, frozen=True, omit_defaults=True, gc=False):
@@ -110,6 +135,7 @@ class Manifest(Struct, frozen=True, kw_only=True):
     schemes: dict[str, SchemeRecord]
     tensor_parallel: list[int] | None
     notes: list[str]
+    fit: FitRecord | None = None
     left_out: dict[str, str]
     files: dict[str, FileRecord]
     tensors: dict[str, Entry]

@@ -9,6 +9,7 @@ from fp8conv.architectures.experts import is_expert
 from fp8conv.checkpoint.weights import module_of
 from fp8conv.model.layered import LayeredModel
 from fp8conv.model.results import Outlier
+from fp8conv.model.watching import OnInput
 
 MAX_OUTLIERS = 10
 
@@ -29,8 +30,9 @@ class InputWatch:
     def __init__(self, model: LayeredModel) -> None:
         self._model, self.paused = model, False
         self.reset()
-        for parameter in model.matrices():
-            model.watchers[parameter] = partial(self._see, parameter)
+        self.watchers: dict[str, OnInput] = {
+            parameter: partial(self._see, parameter) for parameter in model.matrices()
+        }
 
     def reset(self) -> None:
         self.figures = {parameter: InputFigures() for parameter in self._model.matrices()}

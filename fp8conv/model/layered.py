@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -20,7 +21,9 @@ from fp8conv.model.mapping import Mapping, Route
 from fp8conv.model.reader import WeightReader
 from fp8conv.model.skeleton import blocks_of, build_skeleton, make_buffers
 from fp8conv.model.watching import OnInput, WatchedWeight
+from fp8conv.output.resuming import source_checksum
 from fp8conv.plan.dequantize import plain_jobs
+from fp8conv.runtime.checksums import Checksums
 
 OUTSIDE = ""  # Stands for all that lies in no block: the embedding, the head and the last norm.
 EXPERTS_AT_ONCE = 16  # Stacking holds several copies of them.
@@ -40,7 +43,7 @@ class LayeredModel:
     def __init__(
         self, checkpoint: Checkpoint, contents: Contents, reader: WeightReader, dtype: torch.dtype
     ) -> None:
-        self.checkpoint, self.contents, self._reader = checkpoint, contents, reader
+        self.checkpoint, self.contents, self.reader = checkpoint, contents, reader
         self.family, self.device = Family(checkpoint.config), reader.device
         self.model = build_skeleton(checkpoint, dtype)
         self.blocks = blocks_of(self.model)
@@ -49,6 +52,7 @@ class LayeredModel:
         self.mapping = Mapping(self.model, self._jobs)
         self.watchers: dict[str, OnInput] = {}  # By parameter. Set them before any is held.
         self.held: dict[str, Parameters] = {}  # By block.
+        self._checksums: dict[str, Checksums] = {}
 
         self._empty = self.model.state_dict(keep_vars=True)
         strict = self.model._get_dtype_plan(dtype)
@@ -78,12 +82,24 @@ class LayeredModel:
 
     def attention_modules(self) -> dict[str, Any]:
         """Each module that has a KV cache, by the checkpoint's name for it."""
+        return {name: self.model.get_submodule(path) for name, path in self.attention_paths.items()}
+
+    @cached_property
+    def attention_paths(self) -> dict[str, str]:
+        """The model's names for those modules."""
         found = {}
         for parameter in self.matrices():
             for weight in self.weights_of(parameter)[:1]:
                 if attention := attention_of(module_of(weight.name)):
-                    found[attention] = self.model.get_submodule(parameter.rsplit(".", 2)[0])
+                    found[attention] = parameter.rsplit(".", 2)[0]
         return found
+
+    def module_of(self, parameter: str) -> Any:
+        return self.model.get_submodule(parameter.rpartition(".")[0])
+
+    def checksum_of(self, block: str) -> int:
+        """Of the bytes that were read for a block, once it is loaded."""
+        return source_checksum(self._checksums[block].totals())
 
     def shape_of(self, parameter: str) -> tuple[int, ...]:
         return tuple(self._empty[parameter].shape)
@@ -102,9 +118,13 @@ class LayeredModel:
         routes = list(dict.fromkeys(mapping.routes[name] for name in wanted))
 
         whole = [route for route in routes if not route.expert_count]
-        tensors = self._read([key for route in whole for key in route.all_keys])
+        checksums = self._checksums[block] = Checksums()
+        tensors = self._read([key for route in whole for key in route.all_keys], checksums)
         for route in routes:
-            made = self._stack(route) if route.expert_count else route.convert(tensors, self.model)
+            if route.expert_count:
+                made = self._stack(route, checksums)
+            else:
+                made = route.convert(tensors, self.model)
             loaded |= {
                 name: self._fitted(name, x) for name, x in made.items() if name in self._empty
             }
@@ -113,17 +133,17 @@ class LayeredModel:
                 loaded[origin] = torch.zeros_like(self._empty[name], device=self.device)
         return {name: loaded[origin] for name, origin in origins.items() if origin in loaded}
 
-    def _read(self, keys: list[str]) -> dict[str, Tensor]:
-        tensors = self._reader.read([self._jobs[key] for key in keys])
+    def _read(self, keys: list[str], checksums: Checksums) -> dict[str, Tensor]:
+        tensors = self.reader.read([self._jobs[key] for key in keys], checksums)
         return dict(zip(keys, tensors, strict=True))
 
-    def _stack(self, route: Route) -> Parameters:
+    def _stack(self, route: Route, checksums: Checksums) -> Parameters:
         (name,) = route.parameters
         stack = None
         for first in range(0, route.expert_count, EXPERTS_AT_ONCE):
             some_experts = slice(first, first + EXPERTS_AT_ONCE)
             tensors = self._read(
-                [key for keys in route.keys.values() for key in keys[some_experts]]
+                [key for keys in route.keys.values() for key in keys[some_experts]], checksums
             )
             part = route.convert(tensors, self.model)[name]
             if stack is None:
@@ -158,6 +178,5 @@ class LayeredModel:
 
     def install(self, parameters: Parameters) -> None:
         for name, tensor in parameters.items():
-            path, _, leaf = name.rpartition(".")
-            module = self.model.get_submodule(path)
+            module, leaf = self.module_of(name), name.rpartition(".")[2]
             (module._parameters if leaf in module._parameters else module._buffers)[leaf] = tensor

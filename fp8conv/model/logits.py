@@ -3,15 +3,13 @@
 from contextlib import closing
 from typing import NamedTuple
 
-import torch
-
 from fp8conv.dialects.reading import Opened
 from fp8conv.errors import CheckError, InputError, some
 from fp8conv.model.inputs import InputWatch
 from fp8conv.model.layered import OUTSIDE, LayeredModel, run_dtype
 from fp8conv.model.libraries import running
 from fp8conv.model.ranking import Ranking
-from fp8conv.model.reader import WeightReader, choose_device
+from fp8conv.model.reader import WeightReader, choose_device, describe_device
 from fp8conv.model.results import Logits
 from fp8conv.model.rounding import round_as_engines_do
 from fp8conv.model.runner import BlockCall, run_in_step, with_largest_batches
@@ -68,9 +66,7 @@ def compare_outputs(
             except CheckError as error:
                 problem = str(error)
         logits = _measure(original, quantized, unchanged, task, windows, progress)
-    logits.device = str(device)
-    if device.type == "cuda":
-        logits.device += f" ({torch.cuda.get_device_name(device)})"
+    logits.device = describe_device(device)
     return Comparison(logits, problem, skipped)
 
 
@@ -83,6 +79,7 @@ def _measure(
     progress: Progress | None,
 ) -> Logits:
     inputs, rounded = InputWatch(original), round_as_engines_do(quantized)
+    original.watchers = inputs.watchers
     original.hold(OUTSIDE, original.load(OUTSIDE))
     # The embedding and the head are the largest tensors, and are usually the same in both.
     shared = {

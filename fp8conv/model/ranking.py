@@ -6,9 +6,7 @@ each block of the source is run again with one layer at a time taken from the ch
 
 import math
 from collections import defaultdict
-from typing import Any
 
-import torch
 from msgspec import Struct
 from torch import Tensor
 
@@ -80,12 +78,7 @@ class Ranking:
             unit.tokens += energy.numel()
 
     def _output(self, call: BlockCall) -> Tensor:
-        # Some blocks change their input in place.
-        args = [each.clone() if isinstance(each, Tensor) else each for each in call.args[:1]]
-        output: Any = self._source.blocks[call.block].forward(*args, *call.args[1:], **call.kwargs)
-        while not isinstance(output, Tensor):
-            output = output[0]
-        return output.to(torch.float32)
+        return call.run_in(self._source.blocks[call.block]).float()
 
     def names_by_parameter(self) -> dict[str, str]:
         units = (unit for units in self._units.values() for unit in units.values())

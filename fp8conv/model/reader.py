@@ -10,12 +10,12 @@ from safetensors.torch import _getdtype
 from torch import Tensor
 
 from fp8conv._native import CudaError
-from fp8conv.checkpoint.header import TensorRange
+from fp8conv.checkpoint.header import Output, TensorRange
 from fp8conv.errors import MachineError
 from fp8conv.kernels.report import REPORT_BYTES, Report
 from fp8conv.plan.jobs import Job
 from fp8conv.plan.operations import Cast, Copy
-from fp8conv.plan.values import Concatenated, Decoded, InFile, Stored, Transposed, Values
+from fp8conv.plan.values import Concatenated, Decoded, InFile, RowSlice, Stored, Transposed, Values
 from fp8conv.runtime.checksums import Checksums
 from fp8conv.runtime.devices import cores, gpu_names, parse_device
 from fp8conv.runtime.lanes import CudaLane, Lane
@@ -25,7 +25,7 @@ from fp8conv.runtime.rows import cut_rows, data_error, read_rows
 PIECE_BYTES = 8 << 20
 MAX_THREADS = 12
 
-_Piece = Callable[[Lane], None]
+_Piece = Callable[[Lane, Checksums], None]
 
 
 def choose_device(device: str) -> torch.device:
@@ -45,6 +45,10 @@ def choose_device(device: str) -> torch.device:
     return torch.device("cpu")
 
 
+def describe_device(device: torch.device) -> str:
+    return f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else "cpu"
+
+
 class WeightReader:
     """It takes the jobs that would dequantize a checkpoint, and writes to tensors, not to files."""
 
@@ -59,22 +63,30 @@ class WeightReader:
         while self._lanes:
             self._lanes.pop().close()
 
-    def read(self, jobs: list[Job]) -> list[Tensor]:
+    def read(self, jobs: list[Job], checksums: Checksums) -> list[Tensor]:
+        operations = (job.items[0].operations[0] for job in jobs)
+        return self._read([each for each in operations if isinstance(each, Copy | Cast)], checksums)
+
+    def read_matrix(self, values: Values) -> Tensor:
+        if isinstance(values, RowSlice):
+            return self.read_matrix(values.inner)[values.start :][: values.rows]
+        output = Output("", values.dtype, (values.rows, values.cols))
+        return self._read([Cast((values,), output)], Checksums())[0]
+
+    def _read(self, operations: list[Copy | Cast], checksums: Checksums) -> list[Tensor]:
         pieces: list[_Piece] = []
-        tensors = [self._allocate(job, pieces) for job in jobs]
+        tensors = [self._allocate(operation, pieces) for operation in operations]
         if self.device.type == "cuda":
             # torch's stream may still be using this memory for what it held before.
             torch.cuda.current_stream(self.device).record_event().synchronize()
-        futures = [self._pool.submit(self._run, piece) for piece in pieces]
+        futures = [self._pool.submit(self._run, piece, checksums) for piece in pieces]
         wait(futures)  # Even after a failure, no thread may be left writing to the tensors.
         for future in futures:
             future.result()
         return tensors
 
-    def _allocate(self, job: Job, pieces: list[_Piece]) -> Tensor:
-        """The job's tensor. The work that will fill it is added to `pieces`."""
-        (operation,) = job.items[0].operations
-        assert isinstance(operation, Copy | Cast)
+    def _allocate(self, operation: Copy | Cast, pieces: list[_Piece]) -> Tensor:
+        """The operation's tensor. The work that will fill it is added to `pieces`."""
         shape, dtype = operation.output.shape, _getdtype(operation.output.dtype)
         if isinstance(operation, Copy):
             tensor, size = (
@@ -99,7 +111,7 @@ class WeightReader:
                 address += len(rows) * values.row_bytes
         return tensor.mT if is_transposed else tensor
 
-    def _run(self, piece: _Piece) -> None:
+    def _run(self, piece: _Piece, checksums: Checksums) -> None:
         if not hasattr(self._own, "lane"):
             if self.device.type == "cuda":
                 self._own.lane = CudaLane(PIECE_BYTES, self.device.index)
@@ -107,7 +119,7 @@ class WeightReader:
                 self._own.lane = Lane(Arena(Pages, PIECE_BYTES))
             self._lanes.append(self._own.lane)
         self._own.lane.reset()
-        piece(self._own.lane)
+        piece(self._own.lane, checksums)
 
 
 def _in_files(values: Values) -> tuple[InFile, ...]:
@@ -119,17 +131,17 @@ def _in_files(values: Values) -> tuple[InFile, ...]:
     return (values,)
 
 
-def _copy(part: TensorRange, to: int, lane: Lane) -> None:
-    lane.backend.copy(to, lane.read(part, Checksums()), part.size)
+def _copy(part: TensorRange, to: int, lane: Lane, checksums: Checksums) -> None:
+    lane.backend.copy(to, lane.read(part, checksums), part.size)
     lane.backend.wait()
 
 
-def _decode(values: InFile, rows: range, to: int, lane: Lane) -> None:
+def _decode(values: InFile, rows: range, to: int, lane: Lane, checksums: Checksums) -> None:
     if isinstance(values, Stored):
-        _copy(values.ranges(rows)[0], to, lane)
+        _copy(values.ranges(rows)[0], to, lane, checksums)
         return
     address = lane.new_report()
-    read_rows(lane, values, rows, Checksums(), address, to)
+    read_rows(lane, values, rows, checksums, address, to)
     downloaded = lane.download(address, REPORT_BYTES)
     lane.backend.wait()
     report = Report.unpack(downloaded)

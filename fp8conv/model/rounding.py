@@ -16,6 +16,7 @@ from fp8conv.formats.types import INT8
 from fp8conv.kernels.stacks import round_trip
 from fp8conv.model.layered import LayeredModel
 from fp8conv.model.watching import OnInput, watch_cache
+from fp8conv.plan.statistics import scale_for
 from fp8conv.recipes.scheme import Scheme
 
 
@@ -52,6 +53,12 @@ def _rounder(
         return lambda x, expert: _round_asymmetric(x, scheme, scale, zero)
     method = _method(scheme, scale)
     return lambda x, expert: round_trip(x, scheme.format, method)
+
+
+def round_input(x: Tensor, scheme: Scheme, amax: float | None) -> Tensor:
+    """`amax` is that which a static scale was made from."""
+    scale = None if amax is None else scale_for(amax, scheme.format.largest)
+    return round_trip(x, scheme.format, _method(scheme, scale))
 
 
 def _method(scheme: Scheme, stored_scale: float | None) -> Method:

@@ -5,13 +5,16 @@ block. So memory holds a block or two and the hidden states, whatever the model'
 """
 
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple, TypeVar
 
 import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from fp8conv.model.layered import OUTSIDE, LayeredModel, Parameters
 from fp8conv.model.libraries import OutOfGpuMemory, greenlet, running
@@ -27,8 +30,19 @@ class BlockCall(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
+    def run_in(self, module: Any) -> Tensor:
+        """The hidden states that a block gives. Some change their input, so it gets a copy."""
+        first = [each.clone() if isinstance(each, Tensor) else each for each in self.args[:1]]
+        return tensors_in(module.forward(*first, *self.args[1:], **self.kwargs))[0]
 
-class _Pass(greenlet.greenlet):
+
+def tensors_in(value: object) -> list[Tensor]:
+    """Those in any tuples, lists and dicts. In a block's arguments or result, the hidden states
+    come first."""
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
+
+
+class Pass(greenlet.greenlet):
     """One batch on its way through one model."""
 
     def __init__(self, model: LayeredModel, inputs: dict[str, Any]) -> None:
@@ -36,6 +50,8 @@ class _Pass(greenlet.greenlet):
         self._model, self._inputs = model, inputs
         self.waiting: BlockCall | None = None
         self.output: Any = None
+        self.block_output: Tensor | None = None  # While it pauses after a block.
+        self.copies_input = False
 
     def _forward(self) -> None:
         inputs = {key: tensor.to(self._model.device) for key, tensor in self._inputs.items()}
@@ -48,17 +64,42 @@ class _Pass(greenlet.greenlet):
             with running(self._model.checkpoint):
                 self.switch()
 
+    def drop(self) -> None:
+        if self:  # A greenlet is true while it is under way.
+            self.throw()
 
-def _pause(block: str, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def share_input_with(self, other: "Pass") -> None:
+        """A model holds on to its embeddings, so two passes over the same tokens keep one copy."""
+        assert self.waiting and other.waiting
+        ours, theirs = tensors_in(self.waiting.args[:1]), tensors_in(other.waiting.args[:1])
+        if ours and torch.equal(ours[0], theirs[0]):
+            ours[0].set_(theirs[0])  # type: ignore[call-overload]
+            self.copies_input = other.copies_input = True
+
+
+def _pause_before(block: str, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     current = greenlet.getcurrent()
-    if isinstance(current, _Pass):
-        current.waiting = BlockCall(block, args, kwargs)
+    if not isinstance(current, Pass):
+        return None
+    current.waiting = BlockCall(block, args, kwargs)
+    assert current.parent is not None
+    current.parent.switch()
+    current.waiting = None
+    if current.copies_input:
+        args, current.copies_input = (args[0].clone(), *args[1:]), False
+    return args, kwargs
+
+
+def _pause_after(module: Any, args: Any, output: Any) -> None:
+    current = greenlet.getcurrent()
+    if isinstance(current, Pass):
+        current.block_output = tensors_in(output)[0]
         assert current.parent is not None
         current.parent.switch()
-        current.waiting = None
+        current.block_output = None
 
 
-class _Loader:
+class Loader:
     """Keeps a model's wanted blocks in memory, and reads the next one meanwhile."""
 
     def __init__(self, model: LayeredModel, pool: ThreadPoolExecutor) -> None:
@@ -91,6 +132,29 @@ def _has_room(device: torch.device, size: int) -> bool:
     return 4 * size < torch.cuda.mem_get_info(device)[0] + cached
 
 
+@contextmanager
+def pausing(
+    models: list[LayeredModel], passes: list[Pass], after_blocks: bool = False
+) -> Iterator[list[Loader]]:
+    """Make the passes pause before each block, and perhaps after it. It gives their loaders."""
+    pool = ThreadPoolExecutor(1)
+    loaders = [Loader(model, pool) for model in models]
+    with ExitStack() as hooks:
+        for name, module in (block for model in models for block in model.blocks.items()):
+            before = partial(_pause_before, name)
+            hooks.enter_context(module.register_forward_pre_hook(before, with_kwargs=True))
+            if after_blocks:
+                hooks.enter_context(module.register_forward_hook(_pause_after))
+        try:
+            yield loaders
+        finally:
+            pool.shutdown()
+            for each in passes:
+                each.drop()
+            for loader in loaders:
+                loader.release_all_but(set())
+
+
 def run_in_step(
     models: list[LayeredModel],
     batches: list[dict[str, Any]],
@@ -103,20 +167,13 @@ def run_in_step(
     `on_outputs` gets a batch's number and each model's output. `before_block` gets a batch's number
     and the first model's call, while all the models hold that block.
     """
-    hooks = [
-        module.register_forward_pre_hook(partial(_pause, name), with_kwargs=True)
-        for model in models
-        for name, module in model.blocks.items()
-    ]
-    passes = {i: [_Pass(model, inputs) for model in models] for i, inputs in enumerate(batches)}
+    passes = {i: [Pass(model, inputs) for model in models] for i, inputs in enumerate(batches)}
     total, done = sum(map(models[0].bytes_of, models[0].blocks)), 0
-    pool = ThreadPoolExecutor(1)
-    loaders = [_Loader(model, pool) for model in models]
-    try:
+    with pausing(models, [each for row in passes.values() for each in row]) as loaders:
         while passes:
             by_model = zip(*passes.values(), strict=True)
             wanted = [{each.waiting.block for each in own if each.waiting} for own in by_model]
-            for step in (_Loader.release_all_but, _Loader.hold, _Loader.read_ahead):
+            for step in (Loader.release_all_but, Loader.hold, Loader.read_ahead):
                 for loader, blocks in zip(loaders, wanted, strict=True):
                     step(loader, blocks)
             for number in list(passes):
@@ -132,15 +189,6 @@ def run_in_step(
             done += sum(map(models[0].bytes_of, wanted[0]))
             if progress:
                 progress(min(done, total) if passes else total, total)
-    finally:
-        pool.shutdown()
-        for row in passes.values():
-            for each in filter(None, row):  # A greenlet is true while it is under way.
-                each.throw()
-        for hook in hooks:
-            hook.remove()
-        for loader in loaders:
-            loader.release_all_but(set())
 
 
 def with_largest_batches(model: LayeredModel, attempt: Callable[[int], T]) -> T:

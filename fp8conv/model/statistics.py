@@ -52,9 +52,10 @@ def measure_statistics(
             windows = sample_windows(model, count, text.seed)
 
         inputs, examples = InputWatch(model), task.examples(windows)
+        model.watchers = inputs.watchers
         cache_amax: dict[str, dict[str, Tensor]] = defaultdict(dict)
         for name, attention in model.attention_modules().items():
-            watch_cache(attention, partial(_raise_amax, cache_amax, name))
+            watch_cache(attention, partial(raise_cache_amax, cache_amax, name))
         model.hold(OUTSIDE, model.load(OUTSIDE))
 
         def attempt(batch_tokens: int) -> None:
@@ -63,16 +64,18 @@ def measure_statistics(
                 run_in_step([model], batches, lambda number, outputs: None, progress)
 
         with_largest_batches(model, attempt)
-        return _statistics(model, inputs, cache_amax, sum(map(len, windows)))
+        return statistics_of(model, inputs, cache_amax, sum(map(len, windows)))
 
 
-def _raise_amax(found: dict[str, dict[str, Tensor]], name: str, x: Tensor, letter: str) -> Tensor:
+def raise_cache_amax(
+    found: dict[str, dict[str, Tensor]], name: str, x: Tensor, letter: str
+) -> Tensor:
     amax = x.abs().amax().float()
     found[name][letter] = torch.maximum(amax, found[name].get(letter, amax))
     return x
 
 
-def _statistics(
+def statistics_of(
     model: LayeredModel, inputs: InputWatch, cache_amax: dict[str, dict[str, Tensor]], tokens: int
 ) -> Statistics:
     measured: dict[str, float] = {}

@@ -18,6 +18,6 @@ def finished_record(plan: Plan, shard: Shard, result: ShardResult) -> Finished:
         if shard.metadata is None:
             continue  # It is a side file, which has no tensors.
         for item, report in zip(job.items, done.reports, strict=True):
-            error = report.figures() if item.scheme else None
+            error = item.error or report.figures() if item.scheme else None
             entries[item.name] = plan.entry(shard, job, item, done.written, checksum, error)
     return Finished(FileRecord(result.size, result.crc32), entries, sources)

@@ -16,7 +16,8 @@ def why_stale(
     """How the output that `old` describes differs from the plan's, if it does."""
     if old.fingerprint != fingerprint:
         # Releases compute fingerprints differently, so the bytes may still be the same.
-        is_same = _has_same_outline(old, plan) and _has_same_bytes(old, plan, executor, progress)
+        is_same = not old.fit and _has_same_outline(old, plan)
+        is_same = is_same and _has_same_bytes(old, plan, executor, progress)
         return None if is_same else "of another source, recipe or options"
     checksums = {name: entry.source_crc32 for name, entry in old.tensors.items()}
     checksums |= {name: record.crc32 for name, record in old.files.items()}

@@ -22,6 +22,10 @@ STARTED, JOURNAL = "started.json", "publishing.json"
 _OUR_FILE = re.compile(r"[0-9a-f]{20}\.(part|json|old)")
 
 
+def fit_record_name(block_number: int) -> str:
+    return f"fit/{block_number}"
+
+
 class Started(Struct):
     """Which conversion the work folder holds.
 
@@ -93,14 +97,17 @@ class WorkFolder:
         key = f"{self.started.writer}/{name}".encode(errors="surrogateescape")
         return f"{self._destination.work}/{hashlib.sha256(key).hexdigest()[:20]}.{extension}"
 
-    def record(self, name: str, finished: Finished) -> None:
-        self._store.write(self.own_file(name, "json"), msgspec.json.encode(finished))
+    def record(self, name: str, record: object) -> None:
+        self._store.write(self.own_file(name, "json"), msgspec.json.encode(record))
+
+    def read_record(self, name: str, kind: type[T]) -> T | None:
+        return self._read(self.own_file(name, "json"), kind)
 
     def finished(self, name: str) -> Finished | None:
-        return self._read(self.own_file(name, "json"), Finished)
+        return self.read_record(name, Finished)
 
     def has_finished_files(self) -> bool:
-        names = self.started.names if self.started else []
+        names = [*self.started.names, fit_record_name(0)] if self.started else []
         return any(self._store.occupied(self.own_file(name, "json")) for name in names)
 
     def uploaded_in_place(self, present: set[str]) -> set[str]:

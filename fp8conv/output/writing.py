@@ -1,7 +1,7 @@
 """Carries out a conversion: resumes what stands, writes the rest, and publishes."""
 
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 
 from msgspec.structs import replace
 from zlib_ng.zlib_ng import crc32
@@ -10,6 +10,7 @@ from fp8conv.errors import CheckError, DataError, Fp8convError, InputError, some
 from fp8conv.manifest.files import DamagedManifest, encode_manifest, read_manifest
 from fp8conv.manifest.version1 import FileRecord, Manifest
 from fp8conv.output.destination import Destination, is_weights
+from fp8conv.output.fit_folder import FitFolder
 from fp8conv.output.publishing import OldFiles, Publisher
 from fp8conv.output.records import finished_record
 from fp8conv.output.resuming import Expected, changed_source, intact_files
@@ -24,6 +25,8 @@ _HEADER_BYTES_PER_JOB = 1000  # A generous guess, for checking the free space.
 
 # Raises `CheckError` if an output, described by its manifest, must not be published.
 Gate = Callable[[Manifest], None]
+# Fits the weights, and gives the plan that copies them. That has the same files as the first.
+Fitter = Callable[[FitFolder], Plan]
 
 
 class Writing:
@@ -35,7 +38,9 @@ class Writing:
         overwrite: bool,
         gate: Gate | None,
         progress: Progress | None,
+        fitter: Fitter | None = None,
     ) -> None:
+        self.fitter = fitter
         self.plan, self.destination, self.executor = plan, destination, executor
         self.overwrite, self.gate, self.progress = overwrite, gate, progress
         self.store, self.work = destination.store, WorkFolder(destination)
@@ -120,6 +125,8 @@ class Writing:
         if started is None or not work.has_finished_files():
             return None
         why = "another source, recipe or options"
+        if started.fingerprint == self.fingerprint and self.fitter:
+            return {}  # A fit resumes by its blocks. If one is fitted again, any shard may change.
         if started.fingerprint == self.fingerprint:
             records = {f.name: record for f in self.files if (record := work.finished(f.name))}
             jobs = {job.name: job for shard in self.files for job in shard.jobs}
@@ -155,6 +162,8 @@ class Writing:
         self.resumed = sum(shard.name in finished for shard in self.plan.shards)
         try:
             self._require_apart_from_source()
+            if self.fitter:
+                self._fit(self.fitter)
             self._write_files([file for file in self.files if file.name not in finished], finished)
             manifest = self._write_documents(finished)
         except Fp8convError as error:
@@ -176,12 +185,21 @@ class Writing:
                 "destination apart from the source"
             )
 
+    def _fit(self, fitter: Fitter) -> None:
+        for file in self.files:
+            self.work.delete(file.name)
+        items = (item for job in self.plan.conversion.jobs for item in job.items if item.scheme)
+        fitted_bytes = sum(output.size for item in items for output in item.outputs)
+        with closing(FitFolder(self.work, self.store)) as folder:
+            self.store.require_space(_bytes_for(self.files) + fitted_bytes - folder.stored_bytes())
+            self.plan = fitter(folder)
+        self.files = self.plan.shards + self.plan.side_files
+
     def _write_files(self, shards: list[Shard], finished: dict[str, Finished]) -> None:
         if finished and not self.store.remote:
             for shard in shards:
                 self.work.delete(shard.name)  # This frees the space of a file that was cut short.
-        sizes = [shard.data_bytes + _HEADER_BYTES_PER_JOB * len(shard.jobs) for shard in shards]
-        self.store.require_space(sum(sizes))
+        self.store.require_space(_bytes_for(shards))
         shards = [replace(shard, path=self.work.path(shard.name)) for shard in shards]
 
         def note(shard: Shard, result: ShardResult) -> None:
@@ -212,12 +230,17 @@ class Writing:
     def _tidy_up(self, error: Fp8convError, finished: dict[str, Finished]) -> None:
         """Unless the data is at fault the same command can succeed, so finished files stay."""
         self.work.require_still_ours()
-        if isinstance(error, CheckError | DataError) or not finished:
+        has_work = finished or (self.fitter and self.work.has_finished_files())
+        if isinstance(error, CheckError | DataError) or not has_work:
             self.work.discard()
             return
         for file in self.files:
             if file.name not in finished:
                 self.work.delete(file.name)
+
+
+def _bytes_for(shards: list[Shard]) -> int:
+    return sum(shard.data_bytes + _HEADER_BYTES_PER_JOB * len(shard.jobs) for shard in shards)
 
 
 def require_usable(destination: Destination) -> None:

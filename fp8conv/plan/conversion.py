@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct, field
 
 from fp8conv.dialects.base import Dialect, Json
+from fp8conv.manifest.version1 import FitRecord
 from fp8conv.plan.jobs import Job
 from fp8conv.plan.side_inputs import SideInputs
 from fp8conv.recipes.recipe import Recipe
@@ -20,5 +21,6 @@ class Conversion(Struct, kw_only=True):
     copies_side_files: bool = True
     tensor_parallel: list[int] | None = None
     notes: list[str] = []
+    fit: FitRecord | None = None
     carried: set[str] = set()  # Tensors of the source that are no weights, and yet live on.
     side_inputs: SideInputs = field(default_factory=SideInputs)

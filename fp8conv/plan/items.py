@@ -132,11 +132,13 @@ class JobBuilder:
             for leaf, tensor in (("shift", vectors.shift), ("smooth", vectors.smooth)):
                 output = Output(sibling(name, leaf), "F32", (matrices[0].cols,))
                 operations.append(Constant(Floats(tensor), output))
+        input_scale = None
         if is_static(activations) and not is_copy:
-            constant = self._target.input_scale(name, format, self._input_scale(derived, format))
+            input_scale = self._input_scale(derived, format)
+            constant = self._target.input_scale(name, format, input_scale)
             self.side_inputs.add_to_checksum(constant.data)
             operations.append(Constant(constant.data, constant.output))
-        return Item(name, shape, tuple(operations), scheme)
+        return Item(name, shape, tuple(operations), scheme, input_scale=input_scale)
 
     def _input_scale(self, derived: Derived, format: Format) -> float:
         activations = self._recipe.activations

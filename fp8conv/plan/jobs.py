@@ -7,6 +7,7 @@ from msgspec.structs import force_setattr
 
 from fp8conv.checkpoint.header import BITS, Output, Shape, Tensor, write_header
 from fp8conv.checkpoint.weights import Weight, plain_weight
+from fp8conv.manifest.version1 import ErrorFigures
 from fp8conv.plan.operations import Cast, Checksum, Copy, Operation, outputs_of
 from fp8conv.plan.values import Values, decoded_as, values_of
 from fp8conv.recipes.scheme import Scheme
@@ -20,6 +21,9 @@ class Item(Struct, frozen=True, gc=False):
     operations: tuple[Operation, ...]
     scheme: Scheme | None = None
     kept: str | None = None
+    input_scale: float | None = None
+    fit: str | None = None  # The steps of a fit that chose its codes.
+    error: ErrorFigures | None = None  # If a fit has measured it already.
     outputs: tuple[Output, ...] = ()  # Those of the operations. It is filled in.
 
     def __post_init__(self) -> None:

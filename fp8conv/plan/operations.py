@@ -43,6 +43,13 @@ class Constant(_Operation, frozen=True):
     output: Output
 
 
+class Precomputed(_Operation, frozen=True):
+    """Writes a tensor that a fit has made. Its bytes lie in these pieces, in order."""
+
+    pieces: tuple[Tensor, ...]
+    output: Output
+
+
 class Cast(_Operation, frozen=True):
     """Writes values as floats. Their dtype is the output's."""
 
@@ -109,7 +116,7 @@ class CompareFloats(_Operation, frozen=True):
 
 TensorOperation = Copy | Checksum | ScanFloats
 MatrixOperation = Cast | Encode | RoundTrip | ScanCodes | CompareCodes | CompareFloats
-Operation = Constant | TensorOperation | MatrixOperation
+Operation = Constant | Precomputed | TensorOperation | MatrixOperation
 
 
 def outputs_of(operation: Operation) -> tuple[Output, ...]:
@@ -118,4 +125,4 @@ def outputs_of(operation: Operation) -> tuple[Output, ...]:
     return (operation.output,) if isinstance(operation, _WITH_ONE_OUTPUT) else ()
 
 
-_WITH_ONE_OUTPUT = (Copy, Constant, Cast, RoundTrip)
+_WITH_ONE_OUTPUT = (Copy, Constant, Precomputed, Cast, RoundTrip)

@@ -41,7 +41,11 @@ class Plan:
         patterns: Patterns,
     ) -> None:
         self.source, self.contents, self.conversion = source, contents, conversion
-        self.single_file = single_file
+        self.single_file, self._max_shard_size, self._patterns = (
+            single_file,
+            max_shard_size,
+            patterns,
+        )
         self.recipe = recipe_record(conversion.recipe) if conversion.recipe else None
         self._stem = conversion.dialect.shard_stem(source)
         self._scheme_labels = _scheme_labels(conversion.jobs)
@@ -53,6 +57,10 @@ class Plan:
             Shard(name=file.name, jobs=[copy_job(as_bytes(file))], data_bytes=file.size)
             for file in self._copied
         ]
+
+    def with_conversion(self, conversion: Conversion) -> "Plan":
+        options = self.single_file, self._max_shard_size, self._patterns
+        return Plan(self.source, self.contents, conversion, *options)
 
     def _lay_out(self, max_shard_size: int | str | None) -> list[Shard]:
         jobs, metadata = self.conversion.jobs, dict(self.conversion.dialect.metadata)
@@ -130,6 +138,7 @@ class Plan:
             source=None if source == item.name else source,
             source_crc32=source_crc32,
             error=error,
+            fit=item.fit,
         )
 
     def planned_manifest(self) -> Manifest:
@@ -156,6 +165,7 @@ class Plan:
             schemes={label: scheme_record(s) for s, label in self._scheme_labels.items()},
             tensor_parallel=conversion.tensor_parallel,
             notes=conversion.notes,
+            fit=conversion.fit,
             left_out=self.left_out,
             files=files,
             tensors=tensors,

@@ -17,7 +17,7 @@ from fp8conv.manifest.recipes import recorded_scheme
 from fp8conv.manifest.version1 import Entry, Manifest
 from fp8conv.plan.dequantize import DECODED, RESTACKED
 from fp8conv.plan.jobs import Item, Job, cast, plain_job, single_job
-from fp8conv.plan.operations import CompareCodes, CompareFloats, Encode, ScanCodes
+from fp8conv.plan.operations import Checksum, CompareCodes, CompareFloats, Encode, ScanCodes
 from fp8conv.plan.sources import Derived, Source, split_stack, whole
 from fp8conv.plan.values import Decoded, Stored, as_format_stores, in_file, smoothed
 from fp8conv.recipes.scheme import Scheme
@@ -31,6 +31,10 @@ def encoded_weights(weights: dict[str, Weight]) -> list[Weight]:
     """The quantized weights, and any column-wise copies of them."""
     found = [weight for weight in weights.values() if weight.encoding]
     return found + [w.encoding.columnwise for w in found if w.encoding and w.encoding.columnwise]
+
+
+def smoothed_names(manifest: Manifest | None) -> set[str]:
+    return set(manifest.fit.smoothed if manifest and manifest.fit else ())
 
 
 def scan_job(weight: Weight) -> Job:
@@ -69,6 +73,7 @@ class Comparison:
         self.missing: list[str] = []
         self._manifest, self._measures_nearest = manifest, measures_nearest
         self._unmatched = dict(weights)
+        self._smoothed = smoothed_names(manifest)
         self._has_codes = any(weight.encoding for weight in weights.values())
         for each in sources_of(source, set(weights), family):
             items = [item for derived in each.derived for item in self._pair(each.weight, derived)]
@@ -88,6 +93,8 @@ class Comparison:
             self.missing.append(derived.name)
         elif weight.shape != derived.shape:
             self._differs(weight.name, list(weight.shape), list(derived.shape))
+        elif weight.name in self._smoothed:  # Its values differ, so only its origin is checked.
+            return [Item(weight.name, weight.shape, tuple(map(Checksum, original.inputs)))]
         elif weight.encoding:
             return self._measure_codes(derived, weight, weight.encoding)
         elif self._was_rounded(weight):

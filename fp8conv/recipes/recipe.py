@@ -36,6 +36,12 @@ def is_static(activations: Activations) -> bool:
     return activations == "static" or isinstance(activations, Static)
 
 
+class FitOptions(Struct, frozen=True, forbid_unknown_fields=True):
+    """`smooth: false` leaves the norms alone, for adapters that are served on top."""
+
+    smooth: bool = True
+
+
 class Rule(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
     """Keeps the modules that match, or quantizes them. `scheme` amends the recipe's."""
 
@@ -57,10 +63,26 @@ class Recipe(Struct, frozen=True, forbid_unknown_fields=True):
     activations: Activations = "dynamic"
     rules: tuple[Rule, ...] = ()
     kv_cache: KvCache = "source"
+    fit: bool | FitOptions = False
 
     def __post_init__(self) -> None:
         if self.needs_statistics and self.output != "quantized":
             raise ValueError("`activations: static` and `kv_cache: fp8` need `output: quantized`")
+
+    def require_can_fit(self) -> None:
+        if self.fit and self.output != "quantized":
+            raise InputError("fitting needs `output: quantized`; change the recipe, or drop --fit")
+        for scheme in self.schemes if self.fit else ():
+            is_given = scheme.scale_from is not None or scheme.smoothing
+            if is_given or scheme.also_columnwise or scheme.format.transposed:
+                raise InputError(
+                    "fitting cannot go with scale_from, smoothing or column-wise MX; change the "
+                    "recipe, or drop --fit"
+                )
+
+    @property
+    def fit_options(self) -> FitOptions:
+        return self.fit if isinstance(self.fit, FitOptions) else FitOptions()
 
     @property
     def schemes(self) -> list[Scheme]:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from fp8conv.checkpoint.header import TensorRange
+from fp8conv.checkpoint.header import Tensor, TensorRange
 from fp8conv.formats.format import Format
 from fp8conv.formats.method import FromAmax
 from fp8conv.kernels.codec import amax_grid_bytes
@@ -19,6 +19,7 @@ from fp8conv.plan.operations import (
     Copy,
     Encode,
     MatrixOperation,
+    Precomputed,
     RoundTrip,
     ScanCodes,
     ScanFloats,
@@ -38,7 +39,7 @@ from fp8conv.runtime.memory import Pages
 from fp8conv.runtime.rows import cut_rows
 from fp8conv.runtime.shared import SharedWork
 from fp8conv.runtime.tally import Tally
-from fp8conv.runtime.tensor_stripes import ConstantStripe, TensorStripe
+from fp8conv.runtime.tensor_stripes import ConstantStripe, PrecomputedStripe, TensorStripe
 from fp8conv.runtime.values import Section, Sections
 
 _STRIPES: dict[type, type[MatrixStripe[Any]]] = {
@@ -74,16 +75,22 @@ class Cutter:
         for number, item in enumerate(job.items):
             for operation in item.operations:
                 if isinstance(operation, _ON_TENSORS):
-                    size, step = operation.tensor.size, self.stripe_bytes
-                    for start in range(0, size or 1, step):  # An empty tensor has a checksum too.
-                        part = TensorRange(operation.tensor, start, min(step, size - start))
+                    for part in self._cut(operation.tensor):
                         yield TensorStripe(operation, number, part, tally)
+                elif isinstance(operation, Precomputed):
+                    for part in (part for piece in operation.pieces for part in self._cut(piece)):
+                        yield PrecomputedStripe(operation.output, part, tally)
                 elif isinstance(operation, Constant):
                     yield ConstantStripe(operation, tally)
                 else:
                     on_matrices.append((number, operation))
         if on_matrices:
             yield from self._matrix_stripes(job, on_matrices, tally)
+
+    def _cut(self, tensor: Tensor) -> list[TensorRange]:
+        """An empty tensor gets one range, as it has a checksum too."""
+        size, step = tensor.size, self.stripe_bytes
+        return [TensorRange(tensor, at, min(step, size - at)) for at in range(0, size or 1, step)]
 
     def sections(self, tally: Tally) -> Sections:
         return Sections(tally.read, self.stripe_bytes, self._band_memory)

@@ -2,7 +2,7 @@
 
 from fp8conv._native import view
 from fp8conv.architectures.names import may_hold_infinity
-from fp8conv.checkpoint.header import TensorRange
+from fp8conv.checkpoint.header import Output, TensorRange
 from fp8conv.kernels.floats import has_non_finite
 from fp8conv.kernels.report import NON_FINITE, Report
 from fp8conv.plan.operations import Checksum, Constant, Copy, TensorOperation
@@ -40,6 +40,26 @@ class TensorStripe(Stripe):
             report = StripeReport(self._item, 0, part.start, Report(flags=NON_FINITE))
             self._tally.reports.append(report)
         return []
+
+
+class PrecomputedStripe(Stripe):
+    uses_kernels, prefers_cpu = False, True
+    progress_bytes = 0
+
+    def __init__(self, output: Output, part: TensorRange, tally: Tally) -> None:
+        self._output, self._part, self._tally = output, part, tally
+        self.buffer_bytes = part.size
+
+    def ranges(self) -> list[TensorRange]:
+        return [self._part]
+
+    def start(self, lane: Lane) -> None:
+        self._address = lane.read(self._part, self._tally.written)
+
+    def finish(self) -> list[Write]:
+        part, piece = self._part, self._part.tensor
+        offset = self._output.size - piece.bytes_after - piece.size + part.start
+        return [Write(self._output, offset, view(self._address, part.size))]
 
 
 class ConstantStripe(Stripe):

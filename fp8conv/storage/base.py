@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
+from itertools import accumulate
 from pathlib import PurePosixPath
 
 from msgspec import Struct
@@ -132,6 +133,10 @@ class WritableStore(Store):
 
     def write(self, name: str, data: Bytes) -> None:
         self._fill(name, len(data), [(0, data)])
+
+    def write_parts(self, name: str, parts: list[Bytes]) -> None:
+        *starts, size = accumulate(map(len, parts), initial=0)
+        self._fill(name, size, zip(starts, parts, strict=True))
 
     def copy_from(self, file: File, name: str) -> None:
         starts, size = range(0, file.size, _COPY_BYTES), file.size

@@ -24,7 +24,14 @@ from fp8conv.output.resuming import source_checksum
 from fp8conv.plan.dequantize import plan_dequantize
 from fp8conv.plan.jobs import Item, Job, checksum_job, single_job
 from fp8conv.plan.operations import Checksum, CompareCodes, CompareFloats, ScanFloats
-from fp8conv.plan.verify import NEAREST_SUFFIX, Comparison, encoded_weights, scan_job, sources_of
+from fp8conv.plan.verify import (
+    NEAREST_SUFFIX,
+    Comparison,
+    encoded_weights,
+    scan_job,
+    smoothed_names,
+    sources_of,
+)
 from fp8conv.runtime.executor import Executor, Progress
 from fp8conv.runtime.tally import JobResult
 from fp8conv.storage.locate import PathOrUrl
@@ -48,6 +55,7 @@ class Verification:
         self._source_jobs: list[Job] = []
         self._method, self._rescaled = ForeignMethod(), 0
         self.manifest = manifest_or_problem(checkpoint)
+        self._smoothed = smoothed_names(self.manifest)
         if self.manifest:
             checkpoint.look_up(self.manifest.files)
         self.contents = self._read_contents()
@@ -187,6 +195,9 @@ class Verification:
         if self._rescaled:
             what = f"{AGAINST_SOURCE} in {self._rescaled:,} tensors"
             self.skipped[what] = f"{self._method.rescales} changes them; --logits judges the model"
+        if self._smoothed and self.source:
+            what = f"{AGAINST_SOURCE} in {len(self._smoothed):,} tensors"
+            self.skipped[what] = "smoothing changed them; checksums show that they came from it"
         if checkpoint.tensors:
             self.problems += check_scales(checkpoint, other_scales(checkpoint, self.contents))
             self.checked.append("no value is NaN")
@@ -227,7 +238,10 @@ class Verification:
             elif isinstance(operation, _COMPARISONS):
                 recorded, error = self.errors.get(name), report.figures()
                 nearest = reports.get(name + NEAREST_SUFFIX)
-                why = _why_too_far(operation, report, nearest, is_ours=recorded is not None)
+                if recorded and self.manifest and self.manifest.tensors[name].fit:
+                    why = _why_not_as_fitted(error, recorded)
+                else:
+                    why = _why_too_far(operation, report, nearest, is_ours=recorded is not None)
                 if why and self._may_be_rescaled(name):
                     continue
                 if recorded:  # A comparison cannot tell what clipped or underflowed.
@@ -237,13 +251,16 @@ class Verification:
                     self.fail(name, f"{why} (SQNR {error.sqnr} dB)", fatal=False)
 
     def _check_source_checksum(self, job: Job, result: JobResult) -> None:
-        """Rounded values and scales alone have no codes to judge, but the manifest knows what
-        they were made from."""
+        """Rounded values and scales alone have no codes to judge, and smoothed values are not the
+        source's. But the manifest knows what they were made from."""
         manifest = self.manifest
-        if manifest is None or manifest.recipe is None or manifest.recipe.output == "quantized":
+        if manifest is None or manifest.recipe is None:
+            return
+        if manifest.recipe.output == "quantized" and job.name not in self._smoothed:
             return
         entry = manifest.tensors.get(job.name)
-        if entry and entry.scheme and entry.source_crc32 != source_checksum(result.read):
+        was_changed = job.name in self._smoothed or (entry and entry.scheme)
+        if entry and was_changed and entry.source_crc32 != source_checksum(result.read):
             self.fail(job.name, "was made from other values than the source's", fatal=False)
 
     def _check_sums(self, manifest: Manifest, sums: dict[str, int], starts: dict[str, int]) -> None:
@@ -260,6 +277,15 @@ class Verification:
                 crc = crc32_combine(crc, sums.get(tensor.name, 0), tensor.size)
             if crc != manifest.files[name].crc32 and name not in damaged:
                 self._file_differs(Problem(name, f"{name} does not match its checksum"))
+
+
+def _why_not_as_fitted(measured: ErrorFigures, recorded: ErrorFigures) -> str | None:
+    """A fit moves single values freely, but it recorded how far they moved in all.
+
+    It may have had the source in bf16, whose own error is allowed for.
+    """
+    now, then = (0.0 if e.sqnr is None else 10 ** (-e.sqnr / 10) for e in (measured, recorded))
+    return "is further from the source than when fitted" if now > 1.02 * then + 2.0**-16 else None
 
 
 def _why_too_far(
