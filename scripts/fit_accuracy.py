@@ -7,8 +7,10 @@ a regex for the runs to make.
 import argparse
 import inspect
 import json
+import math
 import multiprocessing
 import re
+import shutil
 import statistics
 import subprocess
 import sys
@@ -18,17 +20,19 @@ from pydoc_data.topics import topics
 from typing import Any
 
 import torch
+from safetensors.torch import load_file, save_file
 
 import fp8conv
 from fp8conv.checkpoint.source import Checkpoint
-from fp8conv.dialects.reading import read_sound_contents
+from fp8conv.dialects.reading import Opened, read_sound_contents
 from fp8conv.model.layered import LayeredModel
 from fp8conv.model.libraries import running
+from fp8conv.model.logits import compare_outputs
 from fp8conv.model.reader import WeightReader, choose_device
 from fp8conv.model.sampling import sample_windows
-from fp8conv.model.text import built_in_documents
+from fp8conv.model.text import TextOptions, built_in_documents
 
-TOKENS, FEW_TOKENS, SCORED_TOKENS, SEEDS, PROCESSES = 131_072, 4096, 32_768, 3, 10
+TOKENS, FEW_TOKENS, SCORED_TOKENS, SEEDS, PROCESSES = 131_072, 4096, 32_768, 3, 14
 NVFP4 = {"dtype": "e2m1", "group": [1, 16], "scale": "e4m3"}
 MXFP4 = {"dtype": "e2m1", "group": [1, 32], "scale": "e8m0", "scale_rounding": "even"}
 IMATRIX = "nvfp4_expanded_imatrix"
@@ -55,13 +59,19 @@ def write_texts(model: Path, folder: Path) -> None:
     (folder / "code.txt").write_text(inspect.getsource(argparse))
     prose = [{"text": each.text} for each in built_in_documents() if each.text]
     write_lines(folder / "prose.jsonl", list(prose))
-    checkpoint, reader = Checkpoint(model), WeightReader(choose_device("auto"), remote=False)
-    with running(checkpoint):
-        layered = LayeredModel(checkpoint, read_sound_contents(checkpoint), reader, torch.bfloat16)
+    source, reader = opened(model), WeightReader(choose_device("auto"), remote=False)
+    with running(source.checkpoint):
+        layered = LayeredModel(*source, reader, torch.bfloat16)
         for seed in range(SEEDS):
             if not (path := folder / f"own{seed}.jsonl").exists():
                 write_lines(path, [{"input_ids": w} for w in sample_windows(layered, TOKENS, seed)])
     reader.close()
+
+
+def write_float32(model: Path, copy: Path) -> None:
+    shutil.copytree(model, copy, dirs_exist_ok=True)
+    for file in copy.glob("*.safetensors"):
+        save_file({name: x.float() for name, x in load_file(model / file.name).items()}, file)
 
 
 def convert(model: Path, folder: Path, name: str, run: str, out: Path) -> None:
@@ -83,22 +93,35 @@ def convert(model: Path, folder: Path, name: str, run: str, out: Path) -> None:
     )
 
 
+def opened(path: Path) -> Opened:
+    checkpoint = Checkpoint(path)
+    return Opened(checkpoint, read_sound_contents(checkpoint))
+
+
 def measure(model: Path, folder: Path, name: str, run: str) -> None:
-    texts = [folder / file for file in ("reference.txt", "code.txt", "prose.jsonl")]
+    """The source's type decides what the models are run in. bf16 adds an error of its own."""
+    files = [folder / file for file in ("reference.txt", "code.txt", "prose.jsonl")]
+    text, kls = TextOptions.checked(files, SCORED_TOKENS), {}
     with tempfile.TemporaryDirectory() as scratch:
-        out = Path(scratch) / "out"
-        convert(model, folder, name, run, out)
-        logits = fp8conv.verify(out, model, logits=True, text=texts, tokens=SCORED_TOKENS).logits
-    assert logits
-    (folder / f"{name}-{run}.kl").write_text(str(logits.kl))
-    print(f"{name} {run}: {logits.kl:.4g}", flush=True)
+        convert(model, folder, name, run, Path(scratch) / "out")
+        out = opened(Path(scratch) / "out")
+        unranked = set(out.contents.weights)
+        for dtype, source in {"float32": folder / "float32", "bf16": model}.items():
+            kls[dtype] = compare_outputs(
+                opened(source), out, unranked, text, "auto", None
+            ).logits.kl
+    (folder / f"{name}-{run}.kl").write_text(json.dumps(kls))
+    print(f"{name} {run}: {kls}", flush=True)
 
 
-def print_table(folder: Path) -> None:
-    print("| Format | KL of nearest | `--fit` | With 4,096 tokens | llm-compressor |")
+def print_table(folder: Path, dtype: str) -> None:
+    print(f"| In {dtype} | KL of nearest | `--fit` | With 4,096 tokens | llm-compressor |")
     for name in FORMATS:
         files = {run: folder / f"{name}-{run}.kl" for run in RUNS}
-        kls = {run: float(f.read_text() if f.exists() else "nan") for run, f in files.items()}
+        kls = {
+            run: json.loads(file.read_text())[dtype] if file.exists() else math.nan
+            for run, file in files.items()
+        }
         mean = statistics.mean(kl for run, kl in kls.items() if "seed" in run)
         ratios = (f"{kl / kls['nearest']:.3f}" for kl in (mean, kls["few"], kls["peer"]))
         print(f"| {name} | {kls['nearest']:.4f} | {' | '.join(ratios)} |")
@@ -108,11 +131,13 @@ def main(model: str, results: str, only: str = "") -> None:
     folder = Path(results)
     folder.mkdir(exist_ok=True)
     write_texts(Path(model), folder)
+    write_float32(Path(model), folder / "float32")
     cases = [(name, run) for run in RUNS for name in FORMATS if re.search(only, f"{name}-{run}")]
     cases = [(name, run) for name, run in cases if not (folder / f"{name}-{run}.kl").exists()]
     with multiprocessing.get_context("spawn").Pool(PROCESSES) as pool:
         pool.starmap(measure, [(Path(model), folder, *case) for case in cases], chunksize=1)
-    print_table(folder)
+    for dtype in ("float32", "bf16"):
+        print_table(folder, dtype)
 
 
 if __name__ == "__main__":

@@ -73,7 +73,7 @@ def test_it_gives_the_codes_of_gptq_as_that_was_published(device, monkeypatch):
 
     hessian = (x.T @ x).double()
     order = hessian.diagonal().argsort(descending=True)
-    hessian = hessian[order][:, order] + 0.01 * hessian.diagonal().mean() * torch.eye(300)
+    hessian = hessian[order][:, order] + solver.DAMPING * hessian.diagonal().mean() * torch.eye(300)
     factor, left = torch.linalg.cholesky(hessian.inverse(), upper=True), w[:, order].double()
     for j in range(300):
         rounded = (left[:, j] / scales[:, 0]).round().clamp(-127, 127) * scales[:, 0]

@@ -8,26 +8,45 @@ namespace {
 // Few, so that the rows of one matrix spread over all of a GPU.
 constexpr int kRows = 32;
 
+// What a thread needs for one column. It is asked for a column ahead, to hide the wait for memory.
+struct Column {
+  float target, weight, scale;
+  float coefficients[kFeedbackColumns / kRows];  // This thread's share of them.
+
+  DEVICE Column(const Feedback& task, int64_t row, int start, int width, int j) {
+    const int64_t matrix = blockIdx.y, at = column_start(task, matrix, task.cols, start + j) + row;
+    target = task.targets[at];
+    weight = task.errors[at];
+    scale = scales_of(task, matrix, start + j)[row];
+    const float* all = coefficients_of(task, matrix, start + j) + start;
+#pragma unroll
+    for (int i = 0; i < kFeedbackColumns / kRows; ++i)
+      coefficients[i] = all[min(i * kRows + int(threadIdx.x), width - 1)];
+  }
+};
+
 template <Element E>
 __global__ void __launch_bounds__(kRows)
     feedback_kernel(const Feedback task, const int start, const int width) {
   __shared__ float errors[kFeedbackColumns][kRows];
   __shared__ float coefficients[kFeedbackColumns];
-  const int64_t matrix = blockIdx.y, own_row = int64_t(blockIdx.x) * kRows + threadIdx.x;
+  const int64_t own_row = int64_t(blockIdx.x) * kRows + threadIdx.x;
   const int64_t row = min(own_row, task.rows - 1);  // Spare threads help to load the coefficients.
+  Column next(task, row, start, width, width - 1);
   for (int j = width - 1; j >= 0; --j) {
-    const int64_t at = column_start(task, matrix, task.cols, start + j) + row;
-    const float* given = coefficients_of(task, matrix, start + j) + start;
-    const float scale = scales_of(task, matrix, start + j)[row], weight = task.errors[at];
-    float target = task.targets[at];
+    Column column = next;
+    if (j > 0) next = Column(task, row, start, width, j - 1);
     __syncthreads();
-    for (int i = j + 1 + threadIdx.x; i < width; i += kRows) coefficients[i] = given[i];
+#pragma unroll
+    for (int i = 0; i < kFeedbackColumns / kRows; ++i)
+      coefficients[i * kRows + threadIdx.x] = column.coefficients[i];
     __syncthreads();
 #pragma unroll 8
-    for (int i = j + 1; i < width; ++i) target += coefficients[i] * errors[i][threadIdx.x];
-    const float value = nearest_value<E>(target, scale, task.format);
-    errors[j][threadIdx.x] = weight - value;
-    if (own_row == row) task.targets[at] = value, task.errors[at] = weight - value;
+    for (int i = j + 1; i < width; ++i) column.target += coefficients[i] * errors[i][threadIdx.x];
+    const float value = nearest_value<E>(column.target, column.scale, task.format);
+    const float error = errors[j][threadIdx.x] = column.weight - value;
+    const int64_t at = column_start(task, blockIdx.y, task.cols, start + j) + row;
+    if (own_row == row) task.targets[at] = value, task.errors[at] = error;
   }
 }
 

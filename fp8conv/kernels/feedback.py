@@ -22,8 +22,6 @@ def round_with_feedback(
     rounding: Nearest,
     order: Tensor,
     feedback: Tensor,
-    hessians=None,
-    sweeps=0,
 ) -> Tensor:
     """The codes times their scales, for float32 `weights` of shape [count, out, in].
 
@@ -42,26 +40,20 @@ def round_with_feedback(
     assert {each.dtype for each in (weights, scales, feedback)} == {torch.float32}
 
     backend = TorchWorkspace(weights.device).backend
-    original = errors.clone() if sweeps else None
-    for sweep in range(1 + sweeps):
-        if sweep:
-            feedback = hessians.contiguous()
-            errors.copy_(targets)
-            targets.baddbmm_(feedback, original - targets)
-        task = _native.Feedback(
-            native_format(format, rounding, ScaleRule()),
-            count=count,
-            rows=rows,
-            cols=cols,
-            groups=scales.shape[1],
-            targets=targets.data_ptr(),
-            errors=errors.data_ptr(),
-            coefficients=feedback.data_ptr(),
-            scales=scales.data_ptr(),
-            group_of=groups.data_ptr(),
-        )
-        for end in range(cols, 0, -_native.FEEDBACK_COLUMNS):
-            start = max(0, end - _native.FEEDBACK_COLUMNS)
-            targets[:, start:end].baddbmm_(feedback[:, start:end, end:], errors[:, end:])
-            backend.round_with_feedback(task, start, end)
+    task = _native.Feedback(
+        native_format(format, rounding, ScaleRule()),
+        count=count,
+        rows=rows,
+        cols=cols,
+        groups=scales.shape[1],
+        targets=targets.data_ptr(),
+        errors=errors.data_ptr(),
+        coefficients=feedback.data_ptr(),
+        scales=scales.data_ptr(),
+        group_of=groups.data_ptr(),
+    )
+    for end in range(cols, 0, -_native.FEEDBACK_COLUMNS):
+        start = max(0, end - _native.FEEDBACK_COLUMNS)
+        targets[:, start:end].baddbmm_(feedback[:, start:end, end:], errors[:, end:])
+        backend.round_with_feedback(task, start, end)
     return take_rows(targets, order.argsort()).mT.contiguous()

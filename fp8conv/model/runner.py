@@ -191,11 +191,13 @@ def run_in_step(
                 progress(min(done, total) if passes else total, total)
 
 
-def with_largest_batches(model: LayeredModel, attempt: Callable[[int], T]) -> T:
+def with_largest_batches(
+    model: LayeredModel, attempt: Callable[[int], T], size: int | None = None
+) -> T:
     """Call `attempt` with a number of tokens for each batch, and with fewer if memory runs out."""
-    vocabulary = model.family.settings.number("vocab_size") or 1
-    size = 4096 if model.device.type == "cuda" else 1024
-    size = max(MIN_BATCH_TOKENS, min(size, MAX_LOGITS_IN_BATCH // vocabulary))
+    if size is None:
+        vocabulary = model.family.settings.number("vocab_size") or 1
+        size = min(4096 if model.device.type == "cuda" else 1024, MAX_LOGITS_IN_BATCH // vocabulary)
     while size > MIN_BATCH_TOKENS:
         try:
             return attempt(size)

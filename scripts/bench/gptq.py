@@ -29,7 +29,7 @@ def main(source: str, out: str, ids: str, preset: str, observer: str = "", step:
         [json.loads(line)["input_ids"] for line in Path(ids).read_text().splitlines()]
     )
     # Its default is one sequence at a time. Short ones are batched here, which only saves time.
-    batches = [{"input_ids": each} for each in rows.split(max(1, 4096 // rows.shape[1] // 2))]
+    batches = [{"input_ids": each} for each in rows.split(1 if rows.shape[1] > 512 else 32)]
     model = transformers.AutoModelForCausalLM.from_pretrained(source)
     data = torch.utils.data.DataLoader(batches, batch_size=None)  # type: ignore[arg-type,var-annotated]
     oneshot(model, recipe=recipe, dataset=data, processor=source)

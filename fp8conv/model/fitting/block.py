@@ -9,15 +9,16 @@ from torch import Tensor
 
 from fp8conv.model.fitting.layers import Layer, largest_magnitudes
 from fp8conv.model.fitting.quantizer import Quantizer
-from fp8conv.model.fitting.solver import Inputs, Miss, Solution, solve
-from fp8conv.model.fitting.stages import Stage
+from fp8conv.model.fitting.solver import Inputs, Miss, Solution, fast_products, solve
+from fp8conv.model.fitting.stages import Ending, Stage
 from fp8conv.model.fitting.storing import BlockWriter
 from fp8conv.model.fitting.streams import BlockRunner, Seen, Stream, Watch
 from fp8conv.model.fitting.sums import InputSums, MissSums
 from fp8conv.model.layered import Parameters
+from fp8conv.model.runner import tensors_in
 from fp8conv.plan.fitted import NEAREST
 
-HESSIAN_BYTES = {"cuda": 4 << 30, "cpu": 1 << 30}  # More experts than fit take another run.
+HESSIAN_BYTES = {"cuda": 8 << 30, "cpu": 1 << 30}  # More experts than fit take another run.
 VALUES_AT_ONCE = 1 << 27  # Of weights and Hessians, in one call of the solver.
 
 
@@ -77,6 +78,8 @@ class BlockFitter:
         sums, misses = InputSums(1, first.cols, stage.x.device), MissSums()
         watch = Watch(first.parameter, stage.point)
         source_watch = watch if stage.point is None else Watch(None, stage.point)
+        kept_inputs: dict[int, Tensor] = {}
+        room = self._room_for_inputs(stage, later)
         for number in streams.source.passes:
             if is_last:
                 exact = runner.finish(streams.source, number, source_watch)
@@ -86,17 +89,45 @@ class BlockFitter:
             x, miss = _input_and_miss(stage, seen, exact, factors)
             sums.add(0, x, streams.is_held_out(number))
             misses.add(miss, x, streams.is_held_out(number))
+            if seen.x is not None and (room := room - seen.x.nbytes) >= 0:
+                kept_inputs[number] = seen.x
 
-        inputs, held_out = Inputs(sums, slice(0, 1)), torch.cat(misses.held_out)
-        del sums, seen, exact, x, miss
-        assert misses.times_inputs is not None
-        for layer in stage.layers:
-            own = Miss(misses.times_inputs, held_out)
-            if stage.point is None:  # It is the inputs' miss, which the weights pass on.
-                weights = streams.fitted.parameters[layer.parameter]
-                own = Miss(weights.float() @ own.times_inputs, held_out @ weights.T)
-            self._fit(layer, range(1), inputs, own)
+        del seen, exact, x, miss
+        inputs = Inputs(sums, slice(0, 1))
+        del sums
+        self._refit_and_round(stage, inputs, misses)
         self._left = later
+        if stage.ending:
+            self._end_child(first, stage.ending, kept_inputs)
+
+    def _refit_and_round(self, stage: Stage, inputs: Inputs, misses: MissSums) -> None:
+        assert misses.times_inputs is not None
+        remedy, held_out = inputs.least_squares(misses.times_inputs), torch.cat(misses.held_out)
+        for layer in stage.layers:
+            miss = Miss(remedy, held_out)
+            if stage.point is None:  # It is the inputs' miss, which the weights pass on.
+                weights = self._streams.fitted.parameters[layer.parameter]
+                with fast_products():
+                    miss = Miss(weights.float() @ remedy, held_out @ weights.T)
+            self._fit(layer, range(1), inputs, miss)
+
+    def _room_for_inputs(self, stage: Stage, later: list[Layer]) -> int:
+        """If the stage ends a child, its inputs save running the rest of that child again. They may
+        take as many bytes as the hidden states do."""
+        children_left = set(map(self._runner.child_of, _names(later)))
+        if stage.ending is None or not children_left <= set(stage.ending.later_children):
+            return 0
+        return sum(
+            tensors_in(each.waiting)[0].nbytes for each in self._streams.fitted.passes.values()
+        )
+
+    def _end_child(self, layer: Layer, ending: Ending, inputs: dict[int, Tensor]) -> None:
+        fitted = self._streams.fitted
+        module = self._runner.module_with(layer.parameter, fitted.parameters)
+        while inputs:
+            number, x = inputs.popitem()
+            output = module(x) if ending.others is None else (module(x), *ending.others)
+            self._runner.set_output(fitted, number, ending.child, output)
 
     def fit_the_rest(self) -> None:
         """Experts are not refitted, as the two streams give them different tokens. So one run of

@@ -10,6 +10,7 @@ import msgspec
 from msgspec.structs import replace
 from torch import Tensor
 
+from fp8conv.architectures.experts import is_expert
 from fp8conv.manifest.version1 import FitRecord
 from fp8conv.model.fitting.layers import PlannedWeights
 from fp8conv.model.fitting.walk import Version, Walk
@@ -32,9 +33,9 @@ from fp8conv.runtime.executor import Progress
 DEFAULT_TOKENS = {"cuda": 262_144, "cpu": 8192}
 HELD_OUT_SHARE, MAX_HELD_OUT_TOKENS = 1 / 8, 8192
 METHOD = "refit, search and error feedback"
-# Batches that never reach the model's head can be so many times larger than those that do. Experts
-# are run one at a time, and so gain most from that.
-_LARGER = {"dense": 4, "experts": 16}
+# On a GPU, a batch's hidden states have so many values. Experts are run one at a time, and so need
+# larger batches. The few held-out tokens are all that reach the model's head.
+DENSE_BATCH_VALUES, EXPERT_BATCH_VALUES = 1 << 25, 1 << 27
 
 
 class Fit:
@@ -80,11 +81,18 @@ class Fit:
                 for name, attention in model.attention_modules().items():
                     watch_cache(attention, partial(self._see_cache, name))
             try:
-                return with_largest_batches(
-                    model, partial(self._attempt, windows, folder, progress)
-                )
+                attempt = partial(self._attempt, windows, folder, progress)
+                return with_largest_batches(model, attempt, self._batch_tokens())
             finally:
                 model.release(OUTSIDE)
+
+    def _batch_tokens(self) -> int | None:
+        model = self._model
+        if model.device.type != "cuda":
+            return None
+        has_experts = any(map(is_expert, model.matrices()))
+        values = EXPERT_BATCH_VALUES if has_experts else DENSE_BATCH_VALUES
+        return min(values // (model.family.settings.number("hidden_size") or 4096), 65_536)
 
     def _see_cache(self, name: str, x: Tensor, letter: str) -> Tensor:
         return (
@@ -106,9 +114,6 @@ class Fit:
         held_out_batches = make_batches([first], batch_tokens)
         for batch in make_batches(rest, batch_tokens):  # Their numbers follow that of the first.
             held_out_batches.append(batch._replace(numbers=[n + 1 for n in batch.numbers]))
-        has_experts = any(len(model.shape_of(name)) == 3 for name in model.matrices())
-        if model.device.type == "cuda":
-            batch_tokens *= _LARGER["experts" if has_experts else "dense"]
         other_batches = make_batches(fitted.task.examples(others), batch_tokens)
 
         planned = PlannedWeights(model, self._jobs)

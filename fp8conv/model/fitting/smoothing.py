@@ -4,8 +4,6 @@ The input is divided by folding the factors into the norm or the layer before it
 then the same but for rounding, and engines need know nothing of it.
 """
 
-import os
-
 import torch
 from msgspec import Struct
 from safetensors.torch import _getdtype
@@ -19,10 +17,10 @@ from fp8conv.model.layered import Parameters
 from fp8conv.model.rounding import round_input
 from fp8conv.recipes.scheme import Scheme
 
-EXPONENTS = eval(os.environ.get("EXPS", "(0.25, 0.5, 0.75)"))
+EXPONENTS = (0.25, 0.5, 0.75)
 MAX_FACTOR = 256.0
 # Error feedback will later remove about so much of what rounding the weights does to the outputs.
-WEIGHT_ERROR_LEFT = float(os.environ.get("LEFT", 0.4))
+WEIGHT_ERROR_LEFT = 0.4
 
 
 def gains_from_smoothing(activations: Scheme | None) -> bool:
@@ -106,7 +104,7 @@ def _best_factors(
 
     def squared_change(inputs: Tensor, matrix: Tensor) -> Tensor:
         change = inputs.to(x.dtype) @ matrix.to(x.dtype).T
-        return (change.float().norm(dim=1) * inverse_sizes).square().sum()
+        return torch.sum((change.float().norm(dim=1) * inverse_sizes).square())
 
     def error(factors: Tensor) -> float:
         inputs, matrix = held_out / factors, (weights * factors)[None]

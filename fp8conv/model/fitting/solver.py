@@ -4,7 +4,8 @@ With H the Hessian (the sum of `x x.T` over the inputs x), a change D of the wei
 outputs by `D H D.T`, in squares. The three steps all lower that.
 """
 
-import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
@@ -16,9 +17,9 @@ from fp8conv.model.fitting.quantizer import Quantizer
 from fp8conv.model.fitting.sums import InputSums
 from fp8conv.plan.fitted import FEEDBACK, NEAREST, REFIT
 
-X = lambda name, default: float(os.environ.get(name, default))
-DAMPING = X("DAMP", 0.01)
-SHRINKAGE = X("SHRINK", 0.5)
+# What is added to a Hessian's diagonal: a share of its mean, and a share of each entry that grows
+# as the tokens get fewer. Most of what lies off the diagonal is then chance.
+DAMPING, SHRINKAGE = 0.02, 2.0
 LEAST_TOKENS_PER_COLUMN = 1 / 32
 _WIDEST_IN_BATCH = 4096  # Wider matrices are factored faster one at a time.
 
@@ -26,7 +27,7 @@ _WIDEST_IN_BATCH = 4096  # Wider matrices are factored faster one at a time.
 class Miss(NamedTuple):
     """What one matrix's outputs lack."""
 
-    times_inputs: Tensor  # [out, in], summed over the tokens.
+    remedy: Tensor  # The change of the weights that best makes up for it.
     held_out: Tensor  # [tokens, out]
 
 
@@ -47,13 +48,10 @@ class Inputs:
         self.order = self.importance.argsort(stable=True)
         hessians = _reordered(lower, self.order)
         tokens = torch.tensor(sums.tokens[some], device=lower.device)
-        # With few tokens for each column, most of what lies off the diagonal is chance.
         diagonal = hessians.diagonal(dim1=1, dim2=2)
         shrinkage = SHRINKAGE * cols / tokens.clamp(min=1)
         diagonal += DAMPING * diagonal.mean(1, keepdim=True) + shrinkage[:, None] * diagonal
 
-        if X("SWEEPS", 0):
-            self.hessians = hessians / diagonal[:, :, None]
         batches = hessians.split(count if cols <= _WIDEST_IN_BATCH else 1)
         factors, failures = zip(*map(torch.linalg.cholesky_ex, batches), strict=True)
         del hessians, diagonal, batches
@@ -64,7 +62,7 @@ class Inputs:
         self.feedback = upper.div_(self._roots[:, :, None]).nan_to_num_(0, 0, 0).contiguous()
 
     def least_squares(self, times_inputs: Tensor) -> Tensor:
-        """The change of a single matrix that best gives what its outputs lack."""
+        """The matrix that best gives some outputs, from their sums of products with the inputs."""
         order, solve = self.order[0], torch.linalg.solve_triangular
         right: Tensor = times_inputs[:, order].T
         right = solve(self.feedback[0].T, right, upper=False, unitriangular=True)
@@ -86,6 +84,18 @@ def _reordered(lower: Tensor, order: Tensor) -> Tensor:
     return take_rows(whole.mT, order)
 
 
+@contextmanager
+def fast_products() -> Iterator[None]:
+    """The solver multiplies only small corrections, for which TF32 is exact enough."""
+    settings = torch.backends.cuda.matmul
+    before, settings.allow_tf32 = settings.fp32_precision == "tf32", True
+    try:
+        yield
+    finally:
+        settings.allow_tf32 = before
+
+
+@fast_products()
 def solve(weights: Tensor, quantizer: Quantizer, inputs: Inputs, miss: Miss | None) -> Solution:
     """Each matrix gets the nearest codes instead if those do better on the held-out tokens."""
     refit = _refit(inputs, miss) if miss else None
@@ -98,8 +108,6 @@ def solve(weights: Tensor, quantizer: Quantizer, inputs: Inputs, miss: Miss | No
         quantizer.rounding,
         inputs.order,
         inputs.feedback,
-        getattr(inputs, "hessians", None),
-        int(X("SWEEPS", 0)),
     )
     fitted, nearest = quantizer.encode(values, scales), quantizer.nearest
 
@@ -113,7 +121,7 @@ def solve(weights: Tensor, quantizer: Quantizer, inputs: Inputs, miss: Miss | No
 
 def _refit(inputs: Inputs, miss: Miss) -> Tensor | None:
     """As much of the least-squares change as does best on the held-out tokens, if any does."""
-    change = inputs.least_squares(miss.times_inputs)[None]
+    change = miss.remedy[None]
     (effect,) = inputs.effects(change)
     assert effect is not None
     share = ((effect * miss.held_out).sum() / effect.square().sum()).item()

@@ -129,6 +129,14 @@ class BlockRunner:
             seen.at_point = each.block_output
         return seen
 
+    def module_with(self, parameter: str, parameters: Parameters) -> Any:
+        """The module that has this parameter, ready to be called with these."""
+        self._model.install(parameters)
+        return self._model.module_of(parameter)
+
+    def set_output(self, stream: Stream, number: int, child: str, output: Any) -> None:
+        self._outputs[stream.passes[number], child] = output
+
     def forget_outputs(self) -> None:
         self._outputs.clear()
 
