@@ -403,3 +403,11 @@ def test_a_bucket_in_another_region_is_named(bucket):
     bucket.proxy.fault = lambda *_: "301 Moved Permanently\r\nx-amz-bucket-region: eu-north-1"
     with pytest.raises(InputError, match="set AWS_REGION=eu-north-1"):
         fp8conv.inspect(bucket.url("model"))
+
+
+def test_a_fit_gives_the_same_bytes_as_on_disk(tmp_path, bucket):
+    source = save_tiny("LlamaForCausalLM", tmp_path / "in")
+    options = {"fit": True, "tokens": 2048}
+    assert fp8conv.quantize(source, tmp_path / "out", "nvfp4", **options).fit.fitted
+    fp8conv.quantize(bucket.upload(source, "in"), bucket.url("out"), "nvfp4", **options)
+    assert bucket.snapshot("out") == snapshot(tmp_path / "out")

@@ -11,6 +11,7 @@ import psutil
 import pytest
 import synthetic
 from checkpoints import UP, flip_bit, model_tensors, save, snapshot
+from tiny_models import save_tiny
 
 import fp8conv
 from fp8conv import InputError, MachineError
@@ -86,6 +87,14 @@ def test_every_command_gives_the_bytes_of_one_process(tmp_path, address):
     assert [problem.name for problem in fp8conv.verify(tmp_path / "ray", ray=address).problems] == [
         UP
     ]
+
+
+def test_workers_write_what_the_driver_fitted(tmp_path, address):
+    source = save_tiny("LlamaForCausalLM", tmp_path / "in")
+    options = {"fit": True, "tokens": 2048} | SMALL
+    assert fp8conv.quantize(source, tmp_path / "one", "nvfp4", **options).fit.fitted
+    fp8conv.quantize(source, tmp_path / "ray", "nvfp4", ray=address, **options)
+    assert snapshot(tmp_path / "ray") == snapshot(tmp_path / "one")
 
 
 def test_a_worker_killed_mid_shard_is_replaced(tmp_path, address):

@@ -108,6 +108,7 @@ class Fit:
     def _attempt(
         self, windows: list[Window], folder: FitFolder, progress: Progress | None, batch_tokens: int
     ) -> Fitted:
+        folder.wait()  # An attempt that ran out of memory may still be writing.
         model, fitted, nearest = self._model, self._version(), self._version()
         held_out, others = _hold_out(windows)
         first, *rest = fitted.task.examples(held_out)
