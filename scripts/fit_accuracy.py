@@ -105,11 +105,9 @@ def measure(model: Path, folder: Path, name: str, run: str) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         convert(model, folder, name, run, Path(scratch) / "out")
         out = opened(Path(scratch) / "out")
-        unranked = set(out.contents.weights)
         for dtype, source in {"float32": folder / "float32", "bf16": model}.items():
-            kls[dtype] = compare_outputs(
-                opened(source), out, unranked, text, "auto", None
-            ).logits.kl
+            found = compare_outputs(opened(source), out, set(), text, "auto", None, ranks=False)
+            kls[dtype] = found.logits.kl
     (folder / f"{name}-{run}.kl").write_text(json.dumps(kls))
     print(f"{name} {run}: {kls}", flush=True)
 

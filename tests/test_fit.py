@@ -205,6 +205,14 @@ def test_smoothing_is_named_and_loads_in_transformers(tmp_path, text, device):
     assert ["other values" in each.problem for each in problems] == [True, True]
 
 
+def test_fitted_layers_are_not_ranked(tmp_path, text):
+    """Alone in the source's block, a smoothed layer would seem to do great harm."""
+    fitted(source := with_outliers(LLAMA, tmp_path / "in"), tmp_path / "out", "int8", text)
+    verdict = fp8conv.verify(tmp_path / "out", source, logits=True, text=text)
+    assert verdict.ok and verdict.logits.layers == []
+    assert "without --fit" in verdict.skipped["which layers hurt"]
+
+
 def test_smoothing_leaves_a_norm_that_experts_read_too(tmp_path, text):
     source = with_outliers("Qwen2MoeForCausalLM", tmp_path / "in")
     smoothed = check_is_better(source, "int8", text).fit.smoothed

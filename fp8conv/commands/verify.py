@@ -117,8 +117,14 @@ def _run_model(
 
     assert check.source
     name, subject = str(check.checkpoint), Opened(check.checkpoint, check.contents)
+    is_fitted = bool(check.manifest and check.manifest.fit and check.manifest.fit.fitted)
+    if is_fitted:
+        why = "fitted layers make up for one another; rank a conversion without --fit"
+        check.skipped["which layers hurt"] = why
     try:
-        comparison = compare_outputs(check.source, subject, check.unchanged, text, device, progress)
+        comparison = compare_outputs(
+            check.source, subject, check.unchanged, text, device, progress, ranks=not is_fitted
+        )
     except CheckError as failure:
         check.fail(name, str(failure))
         return None

@@ -36,8 +36,10 @@ def compare_outputs(
     text: TextOptions,
     device_name: str,
     progress: Progress | None,
+    ranks: bool,
 ) -> Comparison:
-    """`unchanged` names the tensors that are known to equal the source's.
+    """`unchanged` names the tensors that are known to equal the source's. `ranks` asks for the
+    layers that hurt most.
 
     Raises `CheckError` if the source runs and the checkpoint does not.
     """
@@ -65,7 +67,7 @@ def compare_outputs(
                 require_stock_loading(quantized)
             except CheckError as error:
                 problem = str(error)
-        logits = _measure(original, quantized, unchanged, task, windows, progress)
+        logits = _measure(original, quantized, unchanged, task, windows, progress, ranks)
     logits.device = describe_device(device)
     return Comparison(logits, problem, skipped)
 
@@ -77,6 +79,7 @@ def _measure(
     task: Task,
     windows: list[Window],
     progress: Progress | None,
+    ranks: bool,
 ) -> Logits:
     inputs, rounded = InputWatch(original), round_as_engines_do(quantized)
     original.watchers = inputs.watchers
@@ -99,7 +102,7 @@ def _measure(
             make_batches(examples, batch_tokens),
             Ranking(original, quantized, changed),
         )
-        probed, left = set(), RANKING_TOKENS[original.device.type]
+        probed, left = set(), RANKING_TOKENS[original.device.type] if ranks else 0
         for number, batch in enumerate(batches):
             if left > 0:
                 probed.add(number)
