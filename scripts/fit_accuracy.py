@@ -32,7 +32,7 @@ from fp8conv.model.reader import WeightReader, choose_device
 from fp8conv.model.sampling import sample_windows
 from fp8conv.model.text import TextOptions, built_in_documents
 
-TOKENS, FEW_TOKENS, SCORED_TOKENS, SEEDS, PROCESSES = 131_072, 4096, 32_768, 3, 14
+TOKENS, FEW_TOKENS, SCORED_TOKENS, SEEDS, PROCESSES = 131_072, 4096, 32_768, 3, 8
 NVFP4 = {"dtype": "e2m1", "group": [1, 16], "scale": "e4m3"}
 MXFP4 = {"dtype": "e2m1", "group": [1, 32], "scale": "e8m0", "scale_rounding": "even"}
 IMATRIX = "nvfp4_expanded_imatrix"
@@ -132,8 +132,10 @@ def main(model: str, results: str, only: str = "") -> None:
     write_float32(Path(model), folder / "float32")
     cases = [(name, run) for run in RUNS for name in FORMATS if re.search(only, f"{name}-{run}")]
     cases = [(name, run) for name, run in cases if not (folder / f"{name}-{run}.kl").exists()]
-    with multiprocessing.get_context("spawn").Pool(PROCESSES) as pool:
-        pool.starmap(measure, [(Path(model), folder, *case) for case in cases], chunksize=1)
+    for is_peer in (False, True):  # Both kinds at once run out of GPU memory.
+        chosen = [(Path(model), folder, *case) for case in cases if (case[1] == "peer") == is_peer]
+        with multiprocessing.get_context("spawn").Pool(PROCESSES) as pool:
+            pool.starmap(measure, chosen, chunksize=1)
     for dtype in ("float32", "bf16"):
         print_table(folder, dtype)
 

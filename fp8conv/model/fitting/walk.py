@@ -2,6 +2,7 @@
 
 import struct
 
+import torch
 from msgspec import Struct
 from zlib_ng.zlib_ng import crc32
 
@@ -86,12 +87,10 @@ class Walk:
     def _go_to_next_block(self, only_held_out: bool) -> str | None:
         """Batches that reach the model's output instead are scored, one at a time."""
         streams, blocks = self._streams, set()
+        if only_held_out:
+            self._drop_fitting_tokens()
         for number in list(streams.source.passes):
             own = [stream for stream in streams.all() if number in stream.passes]
-            if only_held_out and not streams.is_held_out(number):
-                for stream in own:
-                    stream.passes.pop(number).drop()
-                continue
             is_first = not streams.source.passes[number]
             for stream in own:
                 advance_outside_blocks(self._model, stream, number)
@@ -104,6 +103,12 @@ class Walk:
         if len(blocks) > 1:
             raise cannot_run(self._model.checkpoint, "its tokens take different ways through it")
         return blocks.pop()
+
+    def _drop_fitting_tokens(self) -> None:
+        for stream in self._streams.all():
+            for number in [each for each in stream.passes if not self._streams.is_held_out(each)]:
+                stream.passes.pop(number).drop()
+        torch.cuda.empty_cache()  # The logits are too large to reuse the pieces that were freed.
 
     def _score(self, number: int, passes: list[Pass]) -> None:
         if number < len(self._held_out):
