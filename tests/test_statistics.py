@@ -145,5 +145,5 @@ def test_what_cannot_be_measured_is_refused_before_the_model_runs(tmp_path):
     source = save_tiny("DeepseekV3ForCausalLM", tmp_path / "in")
     with pytest.raises(InputError, match="latent attention"):
         fp8conv.quantize(source, tmp_path / "out", recipe_file(tmp_path, kv_cache="fp8"))
-    with pytest.raises(InputError, match="are for recipes with activations: static"):
+    with pytest.raises(InputError, match="are for --fit, and for recipes with activations"):
         fp8conv.quantize(source, tmp_path / "out", text=SAMPLE)
