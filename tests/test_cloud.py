@@ -307,7 +307,7 @@ def test_a_run_that_was_given_up_for_dead_touches_nothing(bucket, source, monkey
 
 
 @pytest.mark.parametrize("overwrite", [[], ["--overwrite"]])
-def test_uploads_after_a_kill_are_not_replaced(tmp_path, bucket, source, overwrite):
+def test_uploads_after_a_kill_are_not_replaced(tmp_path, bucket, source, overwrite, monkeypatch):
     def kill_at_the_first_file(method, path):
         if method == "PUT" and "-work/" not in path:
             process.kill()
@@ -316,7 +316,8 @@ def test_uploads_after_a_kill_are_not_replaced(tmp_path, bucket, source, overwri
     bucket.proxy.fault = kill_at_the_first_file
     with subprocess.Popen([*COMMAND, "quantize", source, bucket.url("out")]) as process:
         assert process.wait() == -9
-    bucket.proxy.fault = lambda *_: None
+    # The proxy may still hold uploads of the killed run. It goes on dropping those.
+    monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://{servers.HOST}:{bucket.proxy.upstream}")
     (mine := tmp_path / "mine").mkdir()
     for name in ("README.md", "model.safetensors"):
         (mine / name).write_text("mine")
