@@ -2,28 +2,31 @@
 
 import gc
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 
-@contextmanager
-def paused_collector() -> Iterator[None]:
+def paused_collector() -> AbstractContextManager[None]:
     """Planning makes many objects and no garbage, and collections would double its time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
+    return _collector(enabled=False)
+
+
+def running_collector() -> AbstractContextManager[None]:
+    """For running a model within a pause. That does make garbage, which holds GPU memory."""
+    return _collector(enabled=True)
 
 
 @contextmanager
-def running_collector() -> Iterator[None]:
-    """For running a model within a pause. That does make garbage, which holds GPU memory."""
+def _collector(enabled: bool) -> Iterator[None]:
     was_enabled = gc.isenabled()
-    gc.enable()
+    _set_enabled(enabled)
     try:
         yield
     finally:
-        if not was_enabled:
-            gc.disable()
+        _set_enabled(was_enabled)
+
+
+def _set_enabled(enabled: bool) -> None:
+    if enabled:
+        gc.enable()
+    else:
+        gc.disable()

@@ -81,9 +81,9 @@ class DeepSeek(EngineTarget):
         elif config.weight_block_size:
             scale_type = POW2 if config.scale_fmt == "ue8m0" else F32
             format = Format(E4M3, ScaleLevel(Group.checked(*config.weight_block_size), scale_type))
-            inputs = Scheme(group=(1, format.group.cols), scale="f32")
-            if scale_type == POW2:
-                inputs = Scheme(group=(1, format.group.cols), scale="pow2")
+            inputs = Scheme(
+                group=(1, format.group.cols), scale="pow2" if scale_type == POW2 else "f32"
+            )
             layer = DeclaredLayer(
                 format=format,
                 activations=ONE_FP8_SCALE if static else inputs,

@@ -126,7 +126,7 @@ class LayeredModel:
             else:
                 made = route.convert(tensors, self.model)
             loaded |= {
-                name: self._fitted(name, x) for name, x in made.items() if name in self._empty
+                name: self._checked(name, x) for name, x in made.items() if name in self._empty
             }
         for name, origin in origins.items():
             if origin not in loaded and isinstance(self._empty[name], torch.nn.Parameter):
@@ -152,7 +152,7 @@ class LayeredModel:
         assert stack is not None
         return {name: stack}
 
-    def _fitted(self, name: str, tensor: Tensor) -> Tensor:
+    def _checked(self, name: str, tensor: Tensor) -> Tensor:
         """The tensor in the parameter's dtype."""
         empty = self._empty[name]
         if tensor.shape != empty.shape:

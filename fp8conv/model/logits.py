@@ -98,10 +98,8 @@ def _measure(
     def attempt(batch_tokens: int) -> Logits:
         task.reset()
         inputs.reset()
-        batches, ranking = (
-            make_batches(examples, batch_tokens),
-            Ranking(original, quantized, changed),
-        )
+        batches = make_batches(examples, batch_tokens)
+        ranking = Ranking(original, quantized, changed)
         probed, left = set(), RANKING_TOKENS[original.device.type] if ranks else 0
         for number, batch in enumerate(batches):
             if left > 0:

@@ -89,10 +89,8 @@ class WeightReader:
         """The operation's tensor. The work that will fill it is added to `pieces`."""
         shape, dtype = operation.output.shape, _getdtype(operation.output.dtype)
         if isinstance(operation, Copy):
-            tensor, size = (
-                torch.empty(shape, dtype=dtype, device=self.device),
-                operation.tensor.size,
-            )
+            tensor = torch.empty(shape, dtype=dtype, device=self.device)
+            size = operation.tensor.size
             for start in range(0, size, PIECE_BYTES):
                 part = TensorRange(operation.tensor, start, min(PIECE_BYTES, size - start))
                 pieces.append(partial(_copy, part, tensor.data_ptr() + start))

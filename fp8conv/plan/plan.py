@@ -41,11 +41,8 @@ class Plan:
         patterns: Patterns,
     ) -> None:
         self.source, self.contents, self.conversion = source, contents, conversion
-        self.single_file, self._max_shard_size, self._patterns = (
-            single_file,
-            max_shard_size,
-            patterns,
-        )
+        self.single_file = single_file
+        self._max_shard_size, self._patterns = max_shard_size, patterns
         self.recipe = recipe_record(conversion.recipe) if conversion.recipe else None
         self._stem = conversion.dialect.shard_stem(source)
         self._scheme_labels = _scheme_labels(conversion.jobs)

@@ -89,10 +89,8 @@ class MatrixStripe(Stripe, Generic[Op]):
         self._writes.append(Write(output, offset, lane.download(address, size)))
 
     def _write_floats(self, lane: Lane, output: Output, values: Matrix) -> None:
-        row, size = (
-            self._work.matrix * self._work.section.values.rows + self._rows.start,
-            values.size,
-        )
+        row = self._work.matrix * self._work.section.values.rows + self._rows.start
+        size = values.size
         self._write(lane, output, row * size // values.rows, values.address, size)
 
     def _scan(self, lane: Lane, values: Decoded, report: int) -> None:

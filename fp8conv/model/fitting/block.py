@@ -155,11 +155,8 @@ class BlockFitter:
                     self._fit(layer, portion, Inputs(sums[layer], place), None)
 
     def _fit(self, layer: Layer, some: range, inputs: Inputs | None, miss: Miss | None) -> None:
-        name, parameters, part = (
-            layer.parameter,
-            self._streams.fitted.parameters,
-            slice(some.start, some.stop),
-        )
+        name, parameters = layer.parameter, self._streams.fitted.parameters
+        part = slice(some.start, some.stop)
         weights = layer.matrices(parameters[name])[part].to(torch.float32, copy=True).contiguous()
         quantizer = Quantizer(layer.operation, weights, self._amax[name][part])
         if inputs is None:

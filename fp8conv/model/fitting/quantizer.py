@@ -92,10 +92,8 @@ class Quantizer:
 
     def _scales_from_amax(self, values: Tensor) -> Tensor:
         format = replace(self.format, scales=replace(self.format.scales, layout=LINEAR))
-        method, given = (
-            replace(self._method, rule=replace(self._method.rule, search=False)),
-            Parts(),
-        )
+        method = replace(self._method, rule=replace(self._method.rule, search=False))
+        given: Parts = {}
         if format.global_scale:
             format = replace(format, global_scale=GlobalScale())
             method = replace(method, global_scale=AlreadyStored())

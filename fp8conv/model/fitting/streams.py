@@ -166,10 +166,8 @@ class BlockRunner:
 
         with ExitStack() as stack:
             if watch.parameter:
-                hook, layer = (
-                    partial(see, "x", watch.point is None),
-                    self._model.module_of(watch.parameter),
-                )
+                hook = partial(see, "x", watch.point is None)
+                layer = self._model.module_of(watch.parameter)
                 stack.enter_context(layer.register_forward_pre_hook(hook, with_kwargs=True))
             if watch.point:
                 hook, child = partial(see, "at_point", True), self.module.get_submodule(watch.point)
