@@ -40,6 +40,7 @@ struct Backend {
                       bool undo) = 0;
   // Rounds the columns from `start` to `end`, each after adding in the errors of the later ones.
   virtual void round_with_feedback(const Feedback& task, int64_t start, int64_t end) = 0;
+  virtual void try_scales(const Search& task) = 0;
 };
 
 std::unique_ptr<Backend> cpu_backend(int threads);

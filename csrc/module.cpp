@@ -106,6 +106,24 @@ void init_feedback(Feedback* task, const GroupedFormat& grouped, int64_t count, 
            at<int64_t>(group_of)};
 }
 
+void init_search(Search* task, const GroupedFormat& grouped, int64_t count, int64_t rows,
+                 int64_t cols, int64_t group_cols, int64_t candidates, uintptr_t values,
+                 uintptr_t importance, uintptr_t scales, uintptr_t errors) {
+  if (std::min({count, rows, cols, group_cols, candidates}) < 1)
+    throw std::invalid_argument("a search needs some values and some scales to try");
+  *task = {grouped.format,
+           count,
+           rows,
+           cols,
+           group_cols,
+           ceil_div(cols, group_cols),
+           candidates,
+           at<float>(values),
+           at<float>(importance),
+           at<float>(scales),
+           at<float>(errors)};
+}
+
 void bind_task(nb::module_& m) {
   nb::enum_<Dtype>(m, "Dtype")
       .value("bf16", Dtype::bf16)
@@ -162,6 +180,9 @@ void bind_task(nb::module_& m) {
   nb::class_<Feedback>(m, "Feedback")
       .def("__init__", init_feedback, "format"_a, nb::kw_only(), "count"_a, "rows"_a, "cols"_a,
            "groups"_a, "targets"_a, "errors"_a, "coefficients"_a, "scales"_a, "group_of"_a);
+  nb::class_<Search>(m, "Search")
+      .def("__init__", init_search, "format"_a, nb::kw_only(), "count"_a, "rows"_a, "cols"_a,
+           "group_cols"_a, "candidates"_a, "values"_a, "importance"_a, "scales"_a, "errors"_a);
 }
 
 void bind_backend(nb::module_& m) {
@@ -231,6 +252,13 @@ void bind_backend(nb::module_& m) {
             b.round_with_feedback(task, start, end);
           },
           "task"_a, "start"_a, "end"_a)
+      .def(
+          "try_scales",
+          [](Backend& b, const Search& task) {
+            const Unlocked unlocked(b);
+            b.try_scales(task);
+          },
+          "task"_a)
       .def(
           "smooth",
           [](Backend& b, const Task& task, uintptr_t smoothed, uintptr_t shift, uintptr_t factor,

@@ -51,6 +51,7 @@ class Queue final : public Backend {
   void round_with_feedback(const Feedback& task, int64_t start, int64_t end) override {
     later(&Backend::round_with_feedback, task, start, end);
   }
+  void try_scales(const Search& task) override { later(&Backend::try_scales, task); }
 
   // The next three run on the CPU and take host addresses, whatever the backend.
   void transpose(const void* in, void* out, int64_t rows, int64_t cols, int64_t pitch,

@@ -139,6 +139,16 @@ struct Feedback {
 // The most columns in one call. Between calls, a matrix product carries the errors further.
 constexpr int kFeedbackColumns = 128;
 
+// The squared error that each of several scales would give. Each column is stored as a row.
+struct Search {
+  Format format;
+  int64_t count, rows, cols, group_cols, groups, candidates;
+  const float* values;      // [count][cols][rows]
+  const float* importance;  // [count][cols]: how much each column's error counts.
+  const float* scales;      // [count][groups][candidates][rows]
+  float* errors;            // As `scales`: the sum over a group's columns.
+};
+
 // The next functions call `f` with a run-time value as a compile-time constant. The build makes a
 // missing case an error, so a new enum value cannot be forgotten here.
 template <auto kValue>

@@ -118,6 +118,22 @@ class Feedback:
         group_of: int,
     ) -> None: ...
 
+class Search:
+    def __init__(
+        self,
+        format: Format,
+        *,
+        count: int,
+        rows: int,
+        cols: int,
+        group_cols: int,
+        candidates: int,
+        values: int,
+        importance: int,
+        scales: int,
+        errors: int,
+    ) -> None: ...
+
 class Backend:
     def needs_two_passes(self, task: Task) -> bool: ...
     def zero(self, memory: int, size: int) -> None: ...
@@ -131,6 +147,7 @@ class Backend:
     def decode(self, task: Task) -> None: ...
     def compare(self, task: Task, clip: float, slack: float) -> None: ...
     def round_with_feedback(self, task: Feedback, start: int, end: int) -> None: ...
+    def try_scales(self, task: Search) -> None: ...
     def smooth(self, task: Task, smoothed: int, shift: int, factor: int, undo: bool) -> None: ...
 
 class Queue(Backend):

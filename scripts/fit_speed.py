@@ -48,18 +48,18 @@ def write_tokens(path: Path, windows: int) -> None:
 
 def time_fit(folder: Path, windows: int, is_peer: bool) -> float:
     source, out, ids = folder / "source", folder / "out", folder / "ids.jsonl"
-    command = [*FP8CONV, "quantize", source, out, "--fit", "--text", ids, "--no-sync"]
-    command += ["--tokens", str(windows * WINDOW)]
     if is_peer:
         peer = Path(__file__).parent / "bench/gptq.py"
         command = [sys.executable, peer, source, "-", ids, "FP8_DYNAMIC"]
-    figures: list[float] = []
-    gpu_memory = large_models.peak_gpu_memory(lambda: figures.extend(run_once(command)))
-    seconds, host_memory = figures
-    print(f"  {seconds:.1f} s, {host_memory:.2f} GB of host memory, {gpu_memory}", flush=True)
-    if not is_peer:
+    else:
+        command = [*FP8CONV, "quantize", source, out, "--fit", "--text", ids, "--no-sync"]
+        command += ["--tokens", str(windows * WINDOW)]
+        print("  ", large_models.peak_gpu_memory(lambda: run_once(command)))
         print("  ", json.loads((out / "fp8conv-manifest.json").read_bytes())["fit"])
         shutil.rmtree(out)
+    seconds, host_memory = run_once(command)
+    print(f"   {seconds:.1f} s, {host_memory:.2f} GB of host memory", flush=True)
+    shutil.rmtree(out, ignore_errors=True)
     return seconds
 
 

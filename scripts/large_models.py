@@ -14,8 +14,8 @@ from functools import partial
 from pathlib import Path
 
 import synthetic
+from bench.commands import FP8CONV
 
-COMMAND = [sys.executable, "-P", "-m", "fp8conv"]
 RUNS = 3
 DEEPSEEK = {
     "architectures": ["DeepseekV3ForCausalLM"],
@@ -79,12 +79,12 @@ KINDS: dict[str, Callable[[Path], None]] = {
 
 
 def quantize(source: Path, out: Path, recipe: str) -> None:
-    command = [*COMMAND, "quantize", str(source), str(out), "-r", recipe, "-q", "--no-sync"]
+    command = [*FP8CONV, "quantize", str(source), str(out), "-r", recipe, "-q", "--no-sync"]
     subprocess.run(command, check=True)
 
 
 def verify(source: Path, out: Path) -> str:
-    command = [*COMMAND, "verify", str(out), "--source", str(source), "--logits", "--json"]
+    command = [*FP8CONV, "verify", str(out), "--source", str(source), "--logits", "--json"]
     start = time.monotonic()
     process = subprocess.Popen(command, stdout=subprocess.PIPE)
     assert process.stdout

@@ -1,4 +1,4 @@
-"""The kernel that rounds with error feedback, and the solver on top of it."""
+"""The kernels that search scales and round with error feedback, and the solver on top of them."""
 
 import pytest
 import torch
@@ -8,6 +8,7 @@ from test_kernels import FP4, MX
 from fp8conv import ops
 from fp8conv.formats import reference
 from fp8conv.kernels.feedback import round_with_feedback
+from fp8conv.kernels.search import squared_errors
 from fp8conv.model.fitting import solver
 from fp8conv.model.fitting.sums import InputSums
 from fp8conv.ops import Scheme
@@ -54,6 +55,26 @@ def test_the_kernel_equals_a_plain_loop(scheme, shape, every_device):
     for i in range(count):
         each = reference.scale_of_each(scales[i], None, format, rows, cols)
         assert_same_bytes(ours[i], one_column_at_a_time(x[i], each, order[i], feedback[i], scheme))
+
+
+@pytest.mark.parametrize("scheme", SCHEMES, ids=str)
+@pytest.mark.parametrize("shape", [(1, 1, 1), (3, 70, 128), (2, 33, 45)])
+def test_the_search_finds_the_errors_of_a_plain_loop(scheme, shape, every_device):
+    count, rows, cols = shape
+    x, format = weights(*shape, dtype=torch.float32), scheme.format
+    usual = ops.compute_scales(x, scheme).values.float()
+    candidates = torch.stack([usual, usual / 2, usual * 1.25])
+    importance = weights(count, cols, dtype=torch.float32, seed=1).abs()
+    given = [each.to(every_device) for each in (x, candidates)]
+    ours = squared_errors(*given, format, scheme.method.rounding, importance.to(every_device))
+    height, width = format.group.rows or rows, format.group.cols or cols
+    for errors, scales in zip(ours.cpu(), candidates, strict=True):
+        for i in range(count):
+            each = reference.scale_of_each(scales[i], None, format, rows, cols)
+            rounded = rounded_column(x[i].flatten(), each.flatten(), scheme).view(rows, cols)
+            squares = (rounded - x[i]).square() * importance[i]
+            sums = [[g.sum() for g in band.split(width, 1)] for band in squares.split(height)]
+            torch.testing.assert_close(errors[i], torch.tensor(sums), rtol=1e-4, atol=0)
 
 
 def correlated_inputs(tokens, cols, seed):

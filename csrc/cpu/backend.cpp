@@ -115,6 +115,15 @@ class Cpu final : public Backend {
           [&](auto&, auto a, auto b) { kernels->round_with_feedback(task, start, end, a, b); });
   }
 
+  void try_scales(const Search& task) override {
+    Report unused{};
+    Task work{};
+    work.rows = task.count * task.groups * task.candidates;
+    work.cols = task.rows * task.group_cols;
+    work.report = &unused;
+    split(work, 1, [&](auto&, auto a, auto b) { kernels->try_scales(task, a, b); });
+  }
+
  private:
   // Calls f(task, first, last) on ranges of rows that start at multiples of `step`.
   template <class F>

@@ -517,6 +517,26 @@ void round_with_feedback(const Feedback& task, int64_t start, int64_t end, int64
   });
 }
 
+template <Element E>
+void try_scale(const Search task, int64_t number) {
+  const Trial trial = trial_of(task, number);
+  const float* __restrict scales = task.scales + number * task.rows;
+  float* __restrict sums = task.errors + number * task.rows;
+  memset(sums, 0, task.rows * sizeof(float));
+  for (int64_t col = 0; col < trial.cols; ++col) {
+    const float* __restrict values = trial.values + col * task.rows;
+    const float importance = trial.importance[col];
+    for (int64_t row = 0; row < task.rows; ++row)
+      sums[row] += importance * squared_error<E>(values[row], scales[row], task.format);
+  }
+}
+
+void try_scales(const Search& task, int64_t first_trial, int64_t last_trial) {
+  with_element(task.format.element, [&](auto e) {
+    for (int64_t number = first_trial; number < last_trial; ++number) try_scale<e()>(task, number);
+  });
+}
+
 // ---- Plain floats ----
 
 template <class T>
@@ -592,7 +612,7 @@ void transpose(const void* from, void* to, int64_t rows, int64_t cols, int64_t p
 }  // namespace
 
 const CpuKernels KERNELS = {
-    find_amax,         encode,        decode, compare, smooth, round_with_feedback, transpose,
-    largest_magnitude, compare_floats};
+    find_amax,           encode,     decode,    compare,           smooth,
+    round_with_feedback, try_scales, transpose, largest_magnitude, compare_floats};
 
 }  // namespace fp8conv

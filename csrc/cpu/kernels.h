@@ -15,6 +15,7 @@ struct CpuKernels {
   // Here `first` and `last` count the rows of all the matrices together.
   void (*round_with_feedback)(const Feedback&, int64_t start, int64_t end, int64_t first,
                               int64_t last);
+  void (*try_scales)(const Search&, int64_t first_trial, int64_t last_trial);
   void (*transpose)(const void* in, void* out, int64_t rows, int64_t cols, int64_t pitch, Dtype);
   uint64_t (*largest_magnitude)(const void* floats, int64_t count, int item_bytes);
   void (*compare_floats)(const void* expected, Dtype, const void* actual, Dtype, int64_t count,

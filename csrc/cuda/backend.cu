@@ -104,6 +104,10 @@ class Gpu final : public Backend {
     launch([&] { cuda::round_with_feedback(task, start, end, stream_); });
   }
 
+  void try_scales(const Search& task) override {
+    launch([&] { cuda::try_scales(task, stream_); });
+  }
+
  private:
   template <class F>
   void launch(F&& f) {

@@ -50,7 +50,32 @@ __global__ void __launch_bounds__(kRows)
   }
 }
 
+constexpr int kSearchThreads = 128;
+
+template <Element E>
+__global__ void __launch_bounds__(kSearchThreads)
+    search_kernel(const Search task, const int64_t count) {
+  const int64_t at = int64_t(blockIdx.x) * kSearchThreads + threadIdx.x;
+  if (at >= count) return;
+  const Trial trial = trial_of(task, at / task.rows);
+  const float* values = trial.values + at % task.rows;
+  const float scale = task.scales[at];
+  float sum = 0;
+#pragma unroll 8
+  for (int64_t col = 0; col < trial.cols; ++col)
+    sum += trial.importance[col] * squared_error<E>(values[col * task.rows], scale, task.format);
+  task.errors[at] = sum;
+}
+
 }  // namespace
+
+void try_scales(const Search& task, cudaStream_t stream) {
+  const int64_t count = task.count * task.groups * task.candidates * task.rows;
+  const unsigned blocks = unsigned(ceil_div(count, kSearchThreads));
+  with_element(task.format.element, [&](auto e) {
+    search_kernel<e()><<<blocks, kSearchThreads, 0, stream>>>(task, count);
+  });
+}
 
 void round_with_feedback(const Feedback& task, int64_t start, int64_t end, cudaStream_t stream) {
   const dim3 blocks(unsigned(ceil_div(task.rows, kRows)), unsigned(task.count));

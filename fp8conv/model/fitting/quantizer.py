@@ -8,19 +8,19 @@ from functools import cached_property
 import torch
 from msgspec.structs import replace
 from torch import Tensor
-from torch.nn.functional import pad
 
-from fp8conv.formats.format import Format, ScaleLevel
+from fp8conv.formats.format import Format
 from fp8conv.formats.method import LEAST_NORMAL_E4M3, AlreadyStored, Method
 from fp8conv.formats.reference import SCALE_DTYPES, e4m3_neighbours, lay_out
 from fp8conv.formats.types import LINEAR, GlobalScale
+from fp8conv.kernels.search import squared_errors
 from fp8conv.kernels.stacks import Parts, decode_stack, encode_stack
 from fp8conv.plan.operations import Encode
 
 # A smaller scale clips the largest integers for a finer step. Floats gain no finer step from it,
 # but a larger scale shifts their steps, and can put the values that matter most on them.
 INTEGER_FACTORS = [1 - step / 20 for step in range(9)]
-FLOAT_FACTORS = [2 ** (step / 8) for step in range(8)]
+FLOAT_FACTORS = [2 ** (step / 32) for step in range(32)]
 
 
 def stored_format(operation: Encode) -> Format:
@@ -68,27 +68,29 @@ class Quantizer:
 
     def search(self, values: Tensor, importance: Tensor) -> Tensor:
         """The scales with the least squared error, where each column's counts by its importance."""
-        best, *others = self._candidates(values)
-        if others:
-            least = self._errors(values, best, importance)
-            for scales in others:
-                errors = self._errors(values, scales, importance)
-                best, least = torch.where(errors < least, scales, best), least.minimum(errors)
-        return best
+        candidates = self._candidates(values)
+        if len(candidates) == 1:
+            return candidates[0]
+        multipliers = self.multipliers(candidates)
+        errors = squared_errors(values, multipliers, self.format, self.rounding, importance)
+        best = errors.nan_to_num_(nan=torch.inf).argmin(0, keepdim=True)
+        return candidates.gather(0, best)[0]
 
-    def _candidates(self, values: Tensor) -> list[Tensor]:
+    def _candidates(self, values: Tensor) -> Tensor:
+        """A grid of scales for each. Of equally good ones, the first is taken."""
         format = self.format
         if format.group.is_whole_tensor:
-            return [self._as_floats(self.nearest["scales"])]
+            return self._as_floats(self.nearest["scales"])[None]
         usual = self._scales_from_amax(values)
         if format.is_nvfp4:
-            return e4m3_neighbours(usual, LEAST_NORMAL_E4M3)
+            return torch.stack(e4m3_neighbours(usual, LEAST_NORMAL_E4M3))
         if format.scales.type.power_of_two:
-            others = [2, 0.5] if format.element.bits == 4 else []
-            return [usual, *((usual * factor).clamp(2.0**-126, 2.0**120) for factor in others)]
+            steps = [2, 0.5] if format.element.bits == 4 else []
+            others = [(usual * step).clamp(2.0**-126, 2.0**120) for step in steps]
+            return torch.stack([usual, *others])
         factors = INTEGER_FACTORS if format.element.is_integer else FLOAT_FACTORS
         dtype = SCALE_DTYPES[format.scales.type]
-        return [(usual * factor).to(dtype).float() for factor in factors]
+        return (usual.new_tensor(factors).view(-1, 1, 1, 1) * usual).to(dtype).float()
 
     def _scales_from_amax(self, values: Tensor) -> Tensor:
         format = replace(self.format, scales=replace(self.format.scales, layout=LINEAR))
@@ -102,16 +104,3 @@ class Quantizer:
 
     def _as_floats(self, stored: Tensor) -> Tensor:
         return stored.view(SCALE_DTYPES[self.format.scales.type]).float().view(self._grid_shape)
-
-    def _errors(self, values: Tensor, scales: Tensor, importance: Tensor) -> Tensor:
-        format = Format(
-            self.format.element, ScaleLevel(self.format.group), pad_to=self.format.pad_to
-        )
-        parts = encode_stack(values, format, self._given, {"scales": self.multipliers(scales)})
-        errors = decode_stack(parts, format, values.shape, torch.float32).sub_(values)
-        errors = errors.square_().mul_(importance[:, None])
-        count, down, across = self._grid_shape
-        height, width = format.group.rows or values.shape[1], format.group.cols or values.shape[2]
-        padding = (0, across * width - values.shape[2], 0, down * height - values.shape[1])
-        errors = pad(errors, padding) if any(padding) else errors
-        return errors.view(count, down, height, across, width).sum((2, 4))
