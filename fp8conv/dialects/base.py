@@ -182,10 +182,15 @@ def is_plain(scheme: Scheme, layout: ScaleLayout = LINEAR) -> bool:
     return scheme.format.scales.layout == layout and not has_extras
 
 
+def activations_of(scheme: Scheme, activations: Activations) -> Activations:
+    """No engine finds the global scale of NVFP4 activations as it runs."""
+    return "none" if scheme.format.is_nvfp4 and activations == "dynamic" else activations
+
+
 def rounded_inputs(scheme: Scheme, activations: Activations) -> Scheme | None:
     """How engines round the input of a layer whose weights have this scheme, if they do."""
     format, static = scheme.format, is_static(activations)
-    if activations == "none" or (format.is_nvfp4 and not static):
+    if activations_of(scheme, activations) == "none":
         return None
     if format.is_nvfp4:
         return NVFP4_ACTIVATIONS

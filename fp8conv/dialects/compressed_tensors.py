@@ -21,13 +21,13 @@ from fp8conv.dialects.base import (
     DeclaredLayer,
     Json,
     Layers,
+    activations_of,
     is_plain,
     quant_method,
     unreadable,
 )
 from fp8conv.dialects.engines import (
     EngineTarget,
-    activations_of,
     expert_schemes,
     has_single_experts,
 )

@@ -6,7 +6,7 @@ from fp8conv.architectures.experts import is_expert, parse_single
 from fp8conv.architectures.names import is_latent_kv_projection, is_mistrals_own_format
 from fp8conv.checkpoint.files import CONFIG
 from fp8conv.checkpoint.source import Checkpoint
-from fp8conv.dialects.base import Json, Layers, Target
+from fp8conv.dialects.base import Json, Layers, Target, activations_of
 from fp8conv.dialects.config import (
     EXPERT_DTYPE,
     QUANTIZATION_CONFIG,
@@ -16,7 +16,6 @@ from fp8conv.dialects.config import (
 from fp8conv.errors import InputError
 from fp8conv.formats.format import ALL, Format, Size
 from fp8conv.formats.types import E2M1
-from fp8conv.recipes.recipe import Activations
 from fp8conv.recipes.scheme import Scheme
 
 _ALTERNATIVES = "-r comfyui-fp8 (for ComfyUI) or --target raw (for your own kernels)"
@@ -114,11 +113,6 @@ class EngineTarget(Target):
 
     def calls_experts_fp8(self, layers: Layers) -> bool:
         return True
-
-
-def activations_of(scheme: Scheme, activations: Activations) -> Activations:
-    """No engine finds the global scale of NVFP4 activations as it runs."""
-    return "none" if scheme.format.is_nvfp4 and activations == "dynamic" else activations
 
 
 def has_single_experts(layers: Layers) -> bool:

@@ -20,11 +20,12 @@ from fp8conv.dialects.base import (
     DeclaredLayer,
     Json,
     Layers,
+    activations_of,
     is_plain,
     quant_method,
     unreadable,
 )
-from fp8conv.dialects.engines import EngineTarget, activations_of, expert_schemes
+from fp8conv.dialects.engines import EngineTarget, expert_schemes
 from fp8conv.formats.format import (
     BLOCK,
     FP8_PER_TENSOR,
