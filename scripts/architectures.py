@@ -2,13 +2,17 @@
 
 import copy
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import torch
 import transformers
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.models.auto import modeling_auto
+
+from fp8conv.checkpoint.header import Tensor, byte_size
+from fp8conv.checkpoint.weights import Weight, plain_weight
 
 HEADS = [
     modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
@@ -61,16 +65,17 @@ def configs_in(config: Any) -> Iterator[Any]:
             yield from configs_in(part)
 
 
-def skeleton(model_type: str, model_class: Any = None) -> Any:
+def skeleton(model_type: str, model_class: Any = None, max_experts: float = 8) -> Any:
     """The model on the meta device, or None if its default config does not build one."""
+    offline = patch("huggingface_hub.constants.HF_HUB_OFFLINE", True)  # Some configs name others.
     try:
-        with warnings.catch_warnings(action="ignore"), torch.device("meta"):
+        with offline, warnings.catch_warnings(action="ignore"), torch.device("meta"):
             settings = copy.deepcopy(_SETTINGS.get(model_type, {}))
             config = transformers.AutoConfig.for_model(model_type, **settings)
             for part in configs_in(config):
                 for key in ("num_experts", "num_local_experts", "n_routed_experts"):
-                    if isinstance(vars(part).get(key), int) and getattr(part, key) > 8:
-                        setattr(part, key, 8)
+                    if isinstance(vars(part).get(key), int) and getattr(part, key) > max_experts:
+                        setattr(part, key, max_experts)
             return (model_class or classes_of(model_type, HEADS)[0])(config)
     except Exception:
         return None
@@ -83,3 +88,18 @@ def saved_tensors(model: Any) -> dict[str, Saved]:
     in_memory = {id(tensor): name for name, tensor in state.items()}
     saved = revert_weight_conversion(model, dict(state))
     return {name: Saved(tensor, in_memory.get(id(tensor))) for name, tensor in saved.items()}
+
+
+def headers_of(tensors: Mapping[str, torch.Tensor]) -> dict[str, Weight]:
+    """The weights of a bf16 checkpoint with these names and shapes, which lie in no file."""
+    no_file: Any = None
+    shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+    return {
+        name: plain_weight(Tensor(name, "BF16", shape, no_file, 0, byte_size("BF16", shape)))
+        for name, shape in shapes.items()
+    }
+
+
+def saved_config(model: Any) -> dict[str, Any]:
+    config: dict[str, Any] = model.config.to_dict()
+    return config | {"architectures": [type(model).__name__]}

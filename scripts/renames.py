@@ -5,17 +5,14 @@ the model types to look at; by default, all.
 """
 
 import json
-import os
 import sys
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-os.environ["HF_HUB_OFFLINE"] = "1"
-
 import torch
-from architectures import classes_of, saved_tensors, skeleton
+from architectures import Saved, classes_of, saved_tensors, skeleton
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 from transformers.models.auto import modeling_auto
@@ -45,11 +42,11 @@ def other_parts(name: str, transforms: list[Any]) -> Iterator[str]:
             yield from (name.replace(first, other) for other in others)
 
 
-def linear_layers(model: Any) -> Iterator[tuple[str, str]]:
+def linear_layers(model: Any, saved: dict[str, Saved]) -> Iterator[tuple[str, str]]:
     """Each linear layer's name in a checkpoint, and its name in memory."""
     modules = model.named_modules(remove_duplicate=False)
     weights = {f"{name}.weight" for name, module in modules if isinstance(module, torch.nn.Linear)}
-    saved, loading = saved_tensors(model), get_model_conversion_mapping(model, add_legacy=False)
+    loading = get_model_conversion_mapping(model, add_legacy=False)
     pairs = {(key, each.name_in_memory or renamed(key, loading)) for key, each in saved.items()}
     split = {(old, new) for old, new in pairs if saved[old].name_in_memory is None}
     pairs |= {(old, part) for old, new in split for part in other_parts(new, loading)}
@@ -72,7 +69,7 @@ def with_placeholders(old: str, new: str) -> tuple[str, str]:
 def renames_of(model: Any) -> Renames:
     """A stack of layers that only moves gets one entry: its prefix, which ends in a dot."""
     stacks = defaultdict(set)
-    for old, new in linear_layers(model):
+    for old, new in linear_layers(model, saved_tensors(model)):
         old, new = with_placeholders(old, new)
         stacks[old.partition("#")[0]].add((old, new))
     found: Renames = defaultdict(set)

@@ -62,8 +62,9 @@ def test_comfy_kitchen_decodes_the_same_values(tmp_path, flux, recipe):
     written, back, source = load(out), load(tmp_path / "back.safetensors"), load(flux)
     assert back.keys() == source.keys()
     quantized = [name for name, entry in summary.tensors.items() if entry.scheme]
-    assert len(quantized) == 10
-    assert not any("mod" in name for name in quantized)
+    modulations = 0 if "fp4" in recipe else 3
+    assert len(quantized) == 10 + modulations
+    assert sum("mod" in name for name in quantized) == modulations
     for name in quantized:
         marker = json.loads(bytes(written[name.replace("weight", "comfy_quant")]))
         codes, scales = written[name], written[f"{name}_scale"]
@@ -131,9 +132,9 @@ def test_diffusers_loads_a_two_block_flux(tmp_path):
                 "joint_blocks.0.context_block.attn.proj",
                 "joint_blocks.0.x_block.attn2.qkv",
                 "joint_blocks.0.x_block.mlp.fc1",
+                "joint_blocks.0.x_block.adaLN_modulation.1",
             ],
             [
-                "joint_blocks.0.x_block.adaLN_modulation.1",
                 "t_embedder.mlp.0",
                 "final_layer.linear",
                 "context_embedder",
@@ -154,9 +155,9 @@ def test_diffusers_loads_a_two_block_flux(tmp_path):
                 "transformer_blocks.0.attn.to_out.0",
                 "transformer_blocks.0.ff.net.0.proj",
                 "single_transformer_blocks.0.proj_out",
+                "transformer_blocks.0.norm1.linear",
             ],
             [
-                "transformer_blocks.0.norm1.linear",
                 "proj_out",
                 "time_text_embed.text_embedder.linear_1",
             ],
@@ -211,7 +212,7 @@ def test_int8_per_row_round_trips(tmp_path, flux):
         tmp_path / "out.safetensors",
         recipe_file(tmp_path, target="comfyui", scheme={"dtype": "int8"}),
     )
-    assert fp8conv.inspect(tmp_path / "out.safetensors").schemes == {"int8 row": 10}
+    assert fp8conv.inspect(tmp_path / "out.safetensors").schemes == {"int8 row": 13}
     assert fp8conv.verify(tmp_path / "out.safetensors", flux).ok
 
 

@@ -19,6 +19,7 @@ import fp8conv
 CLOSE = 0.2
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 NO_SINGLE_EXPERTS = "Qwen3VLMoeForConditionalGeneration"
+NOT_FOR_TRANSFORMERS = (NO_SINGLE_EXPERTS, "Gemma4ForCausalLM", "GptOssForCausalLM")
 PACKED = {"scheme": {"dtype": "int8", "scale": "bf16"}, "activations": "none"}
 
 
@@ -35,7 +36,7 @@ def assert_close(name, folder, expected):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("name", [name for name in MODELS if name != NO_SINGLE_EXPERTS])
+@pytest.mark.parametrize("name", [name for name in MODELS if name not in NOT_FOR_TRANSFORMERS])
 def test_the_default_recipe_runs_with_and_without_a_kept_layer(tmp_path, name, dtype):
     source = save_tiny(name, tmp_path / "in", dtype)
     expected = output_of(load_whole(name, source))

@@ -5,15 +5,14 @@ import re
 
 import pytest
 import torch
-from architectures import MODEL_TYPES, saved_tensors, skeleton
+from architectures import MODEL_TYPES, headers_of, saved_config, saved_tensors, skeleton
 from compressed_tensors.utils import is_match
+from engine_tables import against_transformers
 
 from fp8conv import InputError
 from fp8conv.architectures.families import Family
 from fp8conv.architectures.names import fold
 from fp8conv.architectures.structure import Structure
-from fp8conv.checkpoint.header import Tensor
-from fp8conv.checkpoint.weights import Weight
 from fp8conv.dialects import TARGETS
 from fp8conv.plan.layers import layers_of
 from fp8conv.plan.selection import select
@@ -26,16 +25,14 @@ PARTS = 8
 def faults(model):
     """What would go wrong with our default conversion, also when a rule keeps its first layer;
     None if we refuse it."""
-    saved, weights = saved_tensors(model), {}
-    for name, (tensor, _) in saved.items():
-        shape = tuple(tensor.shape)
-        weights[name] = Weight(name, shape, Tensor(name, "BF16", shape, None, 0, tensor.numel()))
-    family = Family(model.config.to_dict() | {"architectures": [type(model).__name__]})
+    saved, family = saved_tensors(model), Family(saved_config(model))
+    weights = headers_of({name: each.tensor for name, each in saved.items()})
     found = [problem.text for problem in Structure(weights, family).problems()]
+    found += against_transformers(model, saved)
     try:
         decisions = select(weights, family, Recipe(), TARGET)
     except InputError as error:
-        assert "nothing to quantize" in str(error)
+        assert re.search("nothing to quantize|would stay unquantized", str(error))
         return found or None
     found += loading_faults(model, saved, family, decisions, Recipe())
     first = next(decision.module for decision in decisions if decision.scheme)
@@ -55,13 +52,11 @@ def loading_faults(model, saved, family, decisions, recipe):
             name = (saved[decision.weight.name].name_in_memory or "").removesuffix(".weight")
             quantized.add(name)
             kind = type(modules[name])
-            if not name and ".experts." not in decision.module:
-                yield f"{decision.module} is split or merged on loading"
-            elif name and kind is not torch.nn.Linear and kind.__name__ != "FalconLinear":
+            if name and kind is not torch.nn.Linear and kind.__name__ != "FalconLinear":
                 yield f"{decision.module} is a {kind.__name__}"
-            elif name not in ("", decision.module, *family.renames.of(decision.module)):
-                yield f"{decision.module} becomes {name}: run scripts/renames.py"
     layers = layers_of(decisions, family, recipe.activations, has_modules_json=False)
+    if TARGET.refusal_for_transformers(layers):
+        return
     ignore = TARGET.quantization_config(layers)["ignore"]
     exact, patterns = set(ignore), [entry for entry in ignore if entry.startswith("re:")]
     for name, module in modules.items():
@@ -72,8 +67,7 @@ def loading_faults(model, saved, family, decisions, recipe):
 
 
 @pytest.mark.parametrize("part", range(PARTS))
-def test_only_linear_layers_are_quantized_and_all_other_ones_are_ignored(part, monkeypatch):
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+def test_only_linear_layers_are_quantized_and_all_other_ones_are_ignored(part):
     models = ((kind, skeleton(kind)) for kind in MODEL_TYPES[part::PARTS])
     results = {kind: faults(model) for kind, model in models if model is not None}
     assert sum(found is not None for found in results.values()) > 40

@@ -22,13 +22,10 @@ MIXED = [
 ]
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", [name for name in MODELS if not name.startswith("GptOss")])
 def test_architectures_convert_verify_and_come_back(tmp_path, name):
     source, out = save_tiny(name, tmp_path / "in"), tmp_path / "out"
-    summary = fp8conv.quantize(source, out)
-    assert summary.kept_share < (
-        0.9 if name.startswith(("GptOss", "Jamba", "Nemotron", "Gemma4", "Llama4")) else 0.5
-    )
+    assert fp8conv.quantize(source, out).kept_share < (0.9 if name.startswith("Llama4") else 0.5)
     assert fp8conv.verify(out, source).problems == []
     fp8conv.dequantize(out, tmp_path / "back")
     assert 0 < relative_error(name, tmp_path / "back", source) < CLOSE

@@ -5,7 +5,7 @@ from contextlib import closing
 import pytest
 import torch
 import transformers
-from tiny_models import MODELS, SAMPLE, ids_file, save_tiny, token_rows
+from tiny_models import MODELS, SAMPLE, default_recipe, ids_file, save_tiny, token_rows
 
 import fp8conv
 from fp8conv.checkpoint.source import Checkpoint
@@ -93,7 +93,7 @@ def test_a_quantized_checkpoint_runs_as_its_dequantized_copy(tmp_path, name, rec
 )
 def test_every_generating_family_verifies_and_is_ranked(tmp_path, name):
     source = save_tiny(name, tmp_path / "in")
-    fp8conv.quantize(source, tmp_path / "out", sync=False)
+    fp8conv.quantize(source, tmp_path / "out", default_recipe(name), sync=False)
     verdict = fp8conv.verify(tmp_path / "out", source, logits=True, text=ids_file(tmp_path))
     assert verdict.problems == []
     assert verdict.logits.kl > 0

@@ -271,8 +271,11 @@ def test_what_a_target_cannot_express_names_one_that_can(convert, config, fields
 @pytest.mark.parametrize(
     ("model_type", "reason"), [("gpt_oss", "interleaved"), ("new_moe", "no loader is known")]
 )
-def test_stacks_that_no_loader_takes_are_kept_and_listed(tmp_path, convert, model_type, reason):
-    fates = convert(config=STACKED | {"model_type": model_type}, base=model_tensors(STACKED))
+def test_stacks_that_no_loader_takes_are_kept_only_by_a_rule(tmp_path, convert, model_type, reason):
+    model = {"config": STACKED | {"model_type": model_type}, "base": model_tensors(STACKED)}
+    with pytest.raises(InputError, match=rf"60% .*{reason}.*'\*\*.experts.\*\*', keep: true"):
+        convert(**model)
+    fates = convert(**model, rules=[{"match": "**.experts.**", "keep": True}])
     assert reason in fates[f"{L0}.mlp.experts.gate_up_proj"]
     assert convert.summary.kept_share > 0.5
     assert {f"{L0}.mlp.experts", r"re:(.*\.)?experts\..*"} <= {

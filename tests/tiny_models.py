@@ -222,10 +222,88 @@ MODELS = {
     },
 }
 
+SPARSE = {"mlp_layer_types": ["dense", "sparse"]}
+DSA = MLA | SPARSE | {"index_n_heads": 2}
+KDA = {"layer_types": ["linear_attention", "full_attention"], "linear_num_heads": 2}
+MAMBA = {"mamba_n_heads": 8, "mamba_d_state": 16, "mamba_chunk_size": 16}
+GRANITE = LOCAL | {"attention_multiplier": 0.09}
+# These are tried in fewer ways than MODELS, to save time.
+MORE_MODELS = {
+    "DeepseekV32ForCausalLM": DSA,
+    "DeepseekV4ForCausalLM": HEAD
+    | {"head_dim": 512, "num_key_value_heads": 1, "q_lora_rank": 128, "index_n_heads": 2}
+    | {"n_routed_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 128}
+    | {"o_groups": 2, "o_lora_rank": 128, "mlp_layer_types": ["moe"] * 2}
+    | {"layer_types": ["heavily_compressed_attention", "compressed_sparse_attention"]},
+    "KimiLinearForCausalLM": TEXT
+    | SPARSE
+    | KDA
+    | {
+        "num_experts": 4,
+        "num_experts_per_token": 4,
+        "mla_use_nope": True,
+        "moe_intermediate_size": 128,
+    },
+    "Kimi_K25ForConditionalGeneration": {
+        "text_config": MLA,
+        "vision_config": {key: VISION[key] for key in VISION if key != "image_size"},
+        "projection_hidden_size": 64,
+    },
+    "GlmMoeDsaForCausalLM": DSA,
+    "MiniMaxM2ForCausalLM": LOCAL
+    | {"rotary_dim": 128, "scoring_func": "sigmoid", "use_routing_bias": True},
+    "MiniMaxM3SparseForConditionalGeneration": {
+        "text_config": LOCAL
+        | SPARSE
+        | {"dense_intermediate_size": 384, "shared_intermediate_size": 384, "index_n_heads": 2}
+        | {"layer_types": ["full_attention", "minimax_m3_sparse"]},
+        "vision_config": VISION,
+        "projector_hidden_size": 256,
+    },
+    "Qwen3_5ForConditionalGeneration": {
+        "text_config": HEAD | HYBRID,
+        "vision_config": QWEN_VISION,
+    },
+    "GraniteMoeForCausalLM": GRANITE,
+    "GraniteMoeSharedForCausalLM": GRANITE | {"shared_intermediate_size": 128},
+    "GraniteMoeHybridForCausalLM": GRANITE
+    | MAMBA
+    | {"layer_types": ["mamba", "attention"], "shared_intermediate_size": 128},
+    "Step3p7ForConditionalGeneration": {
+        "text_config": HEAD
+        | SPARSE
+        | {"n_routed_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 128}
+        | {"share_expert_dim": 128, "layer_types": ["full_attention"] * 2, "sliding_window": 64},
+        "vision_config": VISION | {"output_dim": None},
+    },
+    "AriaTextForCausalLM": HEAD | {"moe_num_experts": 4, "moe_topk": 4},
+    "HYV4ForCausalLM": DSA,
+    "Mistral4ForCausalLM": MLA | {"qk_nope_head_dim": 64},
+    "OlmoHybridForCausalLM": TEXT | HYBRID | {"linear_allow_neg_eigval": False},
+    "HrmTextForCausalLM": HEAD,
+    "Lfm2ForCausalLM": TEXT
+    | {"layer_types": ["conv", "full_attention"], "conv_dim": 256}
+    | {"block_dim": 256, "block_auto_adjust_ff_dim": False, "block_ff_dim": 384},
+    "BambaForCausalLM": TEXT | MAMBA | {"attn_layer_indices": [1]},
+    "FalconH1ForCausalLM": HEAD | MAMBA | {"mamba_d_ssm": 512},
+    "MambaForCausalLM": {"hidden_size": 256, "num_hidden_layers": 2, "vocab_size": 320},
+    "Mamba2ForCausalLM": {"hidden_size": 256, "num_hidden_layers": 2, "vocab_size": 320}
+    | {"num_heads": 8, "n_groups": 1, "state_size": 16, "chunk_size": 16},
+    "RecurrentGemmaForCausalLM": TEXT | {"num_hidden_layers": 3},
+    "RwkvForCausalLM": {"hidden_size": 256, "num_hidden_layers": 2, "vocab_size": 320},
+    "xLSTMForCausalLM": {"hidden_size": 256, "num_hidden_layers": 2, "vocab_size": 320}
+    | {"num_heads": 2},
+    "ViTForImageClassification": VIT,
+}
+
+
+def default_recipe(name):
+    return "mxfp4" if name.startswith("GptOss") else "fp8-channel"
+
 
 def save_tiny(name, folder, dtype=torch.bfloat16, **options):
     kind = getattr(transformers, name)
-    config = kind.config_class(**copy.deepcopy(MODELS[name]))
+    config = kind.config_class(**copy.deepcopy((MODELS | MORE_MODELS)[name]))
     for part in configs_in(config):  # Large enough for the layers to decide the output.
         if hasattr(part, "initializer_range"):
             part.initializer_range = 0.04

@@ -3,12 +3,27 @@
 import re
 from typing import NamedTuple
 
-from fp8conv.checkpoint.weights import Weight
+from fp8conv.checkpoint.weights import Weight, module_of
 from fp8conv.formats.format import Size
 
 GATE_UP, DOWN = "experts.gate_up_proj", "experts.down_proj"
-# The weights of a single expert that each stack holds, in order.
-PROJECTIONS = {GATE_UP: ("gate_proj", "up_proj"), DOWN: ("down_proj",)}
+_BOTH, _DOWN = ("gate_proj", "up_proj"), ("down_proj",)
+# Each way of naming a layer's stacks, with the weights of a single expert that each stack holds.
+# The last stack holds the down projections.
+Naming = dict[str, tuple[str, ...]]
+NAMINGS: dict[str, Naming] = {
+    "usual": {GATE_UP: _BOTH, DOWN: _DOWN},
+    "aria": {"experts.fc1.weight": _BOTH, "experts.fc2.weight": _DOWN},
+    "granite": {"input_linear.weight": _BOTH, "output_linear.weight": _DOWN},
+    "step": {f"{each}.weight": (each,) for each in _BOTH + _DOWN},
+}
+_NAMING_OF = {tail: naming for naming in NAMINGS.values() for tail in naming}
+# A name without `experts` in it is a stack's only within a module that is called so.
+_STACK = re.compile(rf"(.*\.(?=experts\.)|.*moe\.)({'|'.join(map(re.escape, _NAMING_OF))})")
+_STACK_MODULES = (
+    *(f"_moe.{module_of(tail)}" for tail in NAMINGS["granite"]),
+    *(f".moe.{module_of(tail)}" for tail in NAMINGS["step"]),
+)
 _SINGLE = re.compile(r"(.*\.)experts\.(\d+)\.((?:gate|up|down)_proj)\.weight")
 _EXPERT_NUMBER = re.compile(r"\d+\.|expert_")
 
@@ -20,14 +35,19 @@ class SingleExpert(NamedTuple):
     number: int
     projection: str
 
+
+class Stack(NamedTuple):
+    layer: str  # As for the single experts that it is split into.
+    tail: str
+
     @property
-    def stack(self) -> str:
-        return self.layer + (DOWN if self.projection in PROJECTIONS[DOWN] else GATE_UP)
+    def naming(self) -> Naming:
+        return _NAMING_OF[self.tail]
 
 
 def is_expert(name: str) -> bool:
     """Whether a module or tensor belongs to the routed experts, in either form."""
-    return ".experts." in name
+    return ".experts." in name or module_of(name).endswith(_STACK_MODULES)
 
 
 def experts_module(name: str) -> str | None:
@@ -42,19 +62,24 @@ def parse_single(name: str) -> SingleExpert | None:
 
 
 def is_stack(weight: Weight) -> bool:
-    return len(weight.shape) == 3 and weight.name.endswith((GATE_UP, DOWN))
+    return len(weight.shape) == 3 and bool(_STACK.fullmatch(weight.name))
+
+
+def parse_stack(weight: Weight) -> Stack:
+    match = _STACK.fullmatch(weight.name)
+    assert match
+    return Stack(match[1], match[2])
 
 
 def may_be_stack(module: str) -> bool:
-    """Whether a 3-D tensor under another name than the usual two seems to hold experts."""
-    return bool(re.search(r"experts|moe\.", module)) and "bias" not in module
+    """Whether a 3-D tensor under none of the known names seems to hold experts."""
+    return bool(re.search(r"experts|moe\.|put_linear", module)) and "bias" not in module
 
 
 def single_modules(stack: Weight, expert: int) -> list[str]:
     """The modules that one expert's matrix of a stack becomes."""
-    experts = stack.name.rpartition(".")[0]
-    projections = PROJECTIONS[GATE_UP if stack.name.endswith(GATE_UP) else DOWN]
-    return [f"{experts}.{expert}.{projection}" for projection in projections]
+    parsed = parse_stack(stack)
+    return [f"{parsed.layer}experts.{expert}.{each}" for each in parsed.naming[parsed.tail]]
 
 
 def all_single_modules(stack: Weight) -> list[str]:

@@ -30,6 +30,11 @@ def tails_of(module: str) -> list[str]:
     return [".".join(segments[start:]) for start in reversed(range(len(segments)))]
 
 
+def is_in_repeated_layer(module: str) -> bool:
+    """A number that ends a name only counts the steps of a small network."""
+    return "#." in fold(module)
+
+
 def layer_number(module: str) -> int | None:
     return next((int(segment) for segment in module.split(".") if segment.isdigit()), None)
 

@@ -15,6 +15,8 @@ class Settings:
         self.parts = _nested(config)  # The config and its sub-configs, the language model's first.
         self.model_type = str(config.get("model_type"))
         self.model_types = {str(part.get("model_type")) for part in self.parts}
+        # diffusers' configs name a class. A file without any config is most often for ComfyUI.
+        self.may_be_denoiser = not self.exists or "_class_name" in config
         self.architecture = str(config.get("architectures") or "")
         self.is_encoder_decoder = bool(config.get("is_encoder_decoder"))
         self.generates = bool(_GENERATING.search(self.architecture))
@@ -27,6 +29,13 @@ class Settings:
     def reads_text(self) -> bool:
         """Some models of images and sound have a vocabulary that their checkpoints do not use."""
         return self.generates or any(key in self._language for key in _TEXT_SETTINGS)
+
+    @property
+    def is_one_model(self) -> bool:
+        """It has neither a vocabulary nor parts, so it is no language model with a tower."""
+        return (
+            self.exists and len(self.model_types - {"None"}) <= 1 and not self.number("vocab_size")
+        )
 
     def number(self, key: str) -> int | None:
         """A setting of the language model or, failing that, of any other part."""

@@ -205,9 +205,6 @@ class CompressedTensors(EngineTarget):
         some_are_kept = any(map(is_expert, layers.kept))
         return some_are_packed and some_are_kept and not layers.family.always_split
 
-    def calls_experts_fp8(self, layers: Layers) -> bool:
-        return any(scheme.format.element == E4M3 for scheme in expert_schemes(layers))
-
 
 def _supported_groups(format: Format, activations: Activations, for_experts: bool) -> list[Group]:
     if format.element == INT8:

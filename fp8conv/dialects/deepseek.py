@@ -125,7 +125,15 @@ class DeepSeek(EngineTarget):
             return "vLLM does not quantize the head in this dialect"
         return super().unsupported_shape_reason(module, format, size)
 
+    def expert_dtype(self, layers: Layers) -> str:
+        return "fp8"  # Loaders of this dialect know no name for unquantized experts.
+
     def quantization_config(self, layers: Layers) -> Json:
+        if reason := layers.family.not_as_deepseek:
+            raise InputError(
+                f"vLLM would misread models of this family in target deepseek, as {reason}; use "
+                "--target compressed-tensors"
+            )
         scale_types = {scheme.format.scales.type for scheme in layers.quantized}
         if len(scale_types) > 1:
             raise InputError(

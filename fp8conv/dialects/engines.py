@@ -2,6 +2,8 @@
 
 from abc import abstractmethod
 
+from msgspec.structs import replace
+
 from fp8conv.architectures.experts import is_expert, parse_single
 from fp8conv.architectures.names import is_latent_kv_projection, is_mistrals_own_format
 from fp8conv.checkpoint.files import CONFIG
@@ -23,11 +25,15 @@ _NOT_FOR_TRANSFORMERS = (
     "transformers would replace these quantized experts with random ones. vLLM and SGLang load "
     "them; for transformers, run fp8conv dequantize"
 )
+_LOSES_SCALES = (
+    "transformers would split or merge some quantized layers, and lose their scales. vLLM and "
+    "SGLang load them; for transformers, run fp8conv dequantize"
+)
 
 
 class EngineTarget(Target):
     for_engines = True
-    note_on_refusal = "vLLM and SGLang load these experts; for transformers, dequantize."
+    note_on_refusal = "vLLM and SGLang load this output; for transformers, dequantize."
 
     @abstractmethod
     def quantization_config(self, layers: Layers) -> Json: ...
@@ -75,11 +81,12 @@ class EngineTarget(Target):
         if refusal := self.refusal_for_transformers(layers):
             # This is no file's name, so transformers raises an error that quotes it.
             config[TRANSFORMERS_WEIGHTS] = refusal
-        if layers.family.needs_expert_dtype and self.calls_experts_fp8(layers):
-            config[EXPERT_DTYPE] = "fp8"
+        if layers.family.needs_expert_dtype:
+            config[EXPERT_DTYPE] = self.expert_dtype(layers)
         if self._must_become_bf16(layers):
             config = with_dtype(config, "bfloat16") | {"dtype": "bfloat16"}
-        return {CONFIG: config | {QUANTIZATION_CONFIG: self.quantization_config(layers)}}
+        config[QUANTIZATION_CONFIG] = self.quantization_config(with_vllm_names(layers))
+        return {CONFIG: config}
 
     def notes(self, layers: Layers) -> list[str]:
         notes = []
@@ -104,6 +111,9 @@ class EngineTarget(Target):
 
     def refusal_for_transformers(self, layers: Layers) -> str | None:
         """If transformers would load the output wrongly, the error that it must raise instead."""
+        modules = (module for modules in layers.quantized.values() for module in modules)
+        if any(map(layers.family.is_split_on_loading, modules)):
+            return _LOSES_SCALES
         return _NOT_FOR_TRANSFORMERS if self.transformers_loses_experts(layers) else None
 
     def transformers_loses_experts(self, layers: Layers) -> bool:
@@ -111,8 +121,20 @@ class EngineTarget(Target):
         family = layers.family
         return (family.always_split or family.never_split) and has_single_experts(layers)
 
-    def calls_experts_fp8(self, layers: Layers) -> bool:
-        return True
+    def expert_dtype(self, layers: Layers) -> str:
+        """Never plain fp4, by which vLLM knows DeepSeek's own layout and renames scales."""
+        formats = [scheme.format for scheme in expert_schemes(layers)]
+        if not formats:
+            return layers.dtype.lower()
+        if formats[0].element == E2M1:
+            return "nvfp4" if formats[0].is_nvfp4 else "mxfp4"
+        return "int8" if formats[0].element.is_integer else "fp8"
+
+
+def with_vllm_names(layers: Layers) -> Layers:
+    add = layers.family.with_vllm_names
+    quantized = {scheme: add(modules) for scheme, modules in layers.quantized.items()}
+    return replace(layers, quantized=quantized, kept=add(layers.kept), moved=add(layers.moved))
 
 
 def has_single_experts(layers: Layers) -> bool:

@@ -25,7 +25,7 @@ from fp8conv.dialects.base import (
     quant_method,
     unreadable,
 )
-from fp8conv.dialects.engines import EngineTarget, expert_schemes
+from fp8conv.dialects.engines import EngineTarget, with_vllm_names
 from fp8conv.formats.format import (
     BLOCK,
     FP8_PER_TENSOR,
@@ -122,14 +122,12 @@ class ModelOpt(EngineTarget):
     def refusal_for_transformers(self, layers: Layers) -> str:
         return _NOT_FOR_TRANSFORMERS
 
-    def calls_experts_fp8(self, layers: Layers) -> bool:
-        return any(scheme.format.element == E4M3 for scheme in expert_schemes(layers))
-
     def configs(self, config: Json, layers: Layers) -> dict[str, Json]:
         """TensorRT-LLM prefers this nested form, and the other engines the flat one."""
-        nested = _algorithms(layers) | {
+        named = with_vllm_names(layers)
+        nested = _algorithms(named) | {
             "kv_cache_quant_algo": "FP8" if layers.kv_scales else None,
-            "exclude_modules": _excluded(layers),
+            "exclude_modules": _excluded(named),
         }
         own_file = {_CONFIG_FILE: {"producer": _PRODUCER, "quantization": nested}}
         return own_file | super().configs(config, layers)

@@ -5,6 +5,7 @@ from msgspec.structs import replace
 
 from fp8conv.architectures import experts
 from fp8conv.architectures.families import Family
+from fp8conv.architectures.names import is_in_repeated_layer
 from fp8conv.architectures.roles import Role
 from fp8conv.checkpoint.weights import Weight, module_of
 from fp8conv.dialects.base import Target
@@ -25,7 +26,7 @@ class Decision(Struct, frozen=True, gc=False):
     fusion: str | None  # Engines fuse the weights that have the same one.
     is_stack: bool  # It holds a layer's experts, and loaders would take those one by one.
     is_transposed: bool = False  # It is a stack of [in, out] matrices.
-    rule: Rule | None = None  # The rule that asked for it to be quantized.
+    rule: Rule | None = None  # The rule that asked for it to be quantized, or kept.
 
     @property
     def size(self) -> Size:
@@ -50,7 +51,10 @@ def default_decisions(
             fusion, is_stack = family.fusion_of(experts.single_modules(weight, 0)[0]), True
         elif role.has_values_to_round and role.listed:
             fusion = family.fusion_of(module)
-        own_scheme, kept = (scheme, None) if role is target.quantizes else (None, role.reason)
+        is_wanted = role is target.quantizes
+        if role is Role.MODULATION:  # One error in it shifts every token, so 4 bits are too few.
+            is_wanted = scheme.format.element.bits == 8 and is_in_repeated_layer(module)
+        own_scheme, kept = (scheme, None) if is_wanted else (None, role.reason)
         if kept == Role.LINEAR.reason:
             kept = f"target {target.name} quantizes only experts"
         decisions.append(Decision(weight, module, role, own_scheme, kept, fusion, is_stack))

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from fp8conv.architectures.experts import DOWN, GATE_UP, PROJECTIONS, SingleExpert, parse_single
+from fp8conv.architectures.experts import SingleExpert, Stack, parse_single
 from fp8conv.architectures.families import Family
 from fp8conv.checkpoint.files import CONFIG
 from fp8conv.checkpoint.header import Output
@@ -41,19 +41,20 @@ def plan_dequantize(source: Checkpoint, contents: Contents, dtype: str) -> Conve
 def plain_jobs(weights: dict[str, Weight], family: Family, dtype: str) -> list[Job]:
     """Experts are stacked again if transformers loads the unquantized model in no other form."""
     restacks = "transposed" in family.stack_forms or family.never_split
+    tail_of = {each: tail for tail, held in family.stack_naming.items() for each in held}
     layers: dict[str, _Singles] = defaultdict(dict)
     jobs: dict[str, Job | None] = {}
     for name, weight in weights.items():
         if restacks and len(weight.shape) == 2 and (single := parse_single(name)):
             layers[single.layer][single] = weight
-            jobs[single.stack] = None  # This holds the stack's place in the order.
+            jobs[single.layer + tail_of[single.projection]] = None  # It holds the stack's place.
         else:
             kept = DECODED if weight.encoding else "unquantized in the source"
             jobs[name] = plain_job(weight, dtype, kept)
     for layer, singles in layers.items():
         is_transposed = _stacks_transposed(next(iter(singles.values())), family)
-        for stack in (GATE_UP, DOWN):
-            jobs[layer + stack] = _stack_job(layer, stack, singles, dtype, is_transposed)
+        for tail in family.stack_naming:
+            jobs[layer + tail] = _stack_job(Stack(layer, tail), singles, dtype, is_transposed)
     return [job for job in jobs.values() if job]
 
 
@@ -66,8 +67,8 @@ def _stacks_transposed(example: Weight, family: Family) -> bool:
     return "transposed" in family.stack_forms
 
 
-def _stack_job(layer: str, stack: str, singles: _Singles, dtype: str, is_transposed: bool) -> Job:
-    name, projections = layer + stack, PROJECTIONS[stack]
+def _stack_job(stack: Stack, singles: _Singles, dtype: str, is_transposed: bool) -> Job:
+    layer, name, projections = stack.layer, stack.layer + stack.tail, stack.naming[stack.tail]
     count = ceil_div(len(singles), 3)  # Each expert has three weights.
     wanted = [SingleExpert(layer, number, p) for number in range(count) for p in projections]
     weights = [singles[single] for single in wanted if single in singles]

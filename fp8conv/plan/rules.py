@@ -42,9 +42,10 @@ def apply_rules(
             if not pattern.matches(decision.module) and hits[index] < len(_names(decision)) - 1:
                 how = f"the rule for '{rule.match}' takes a part of it"
                 raise fusion_error([decision.module], how)
-            if rule.keep and decision.scheme:
-                decisions[index] = decision.keep(f"the rule for '{rule.match}'")
-            elif not rule.keep and _is_opted_in(decision, rule, target, aimed=not linear):
+            if rule.keep:
+                reason = decision.kept or f"the rule for '{rule.match}'"
+                decisions[index] = replace(decision.keep(reason), rule=rule)
+            elif _is_opted_in(decision, rule, target, aimed=not linear):
                 decisions[index] = replace(
                     decision,
                     scheme=rule.scheme or recipe.scheme,
@@ -73,7 +74,7 @@ def _is_opted_in(decision: Decision, rule: Rule, target: Target, aimed: bool) ->
     rule leaves the fragile layers alone, so that `**.q_proj` does not take a vision tower along.
     """
     role = decision.role
-    if role is target.quantizes:
+    if decision.scheme:
         return True
     if not role.has_values_to_round:
         return False

@@ -9,12 +9,12 @@ from msgspec.structs import replace
 
 from fp8conv.architectures.experts import is_expert
 from fp8conv.architectures.families import Family
-from fp8conv.architectures.names import leaf_of
 from fp8conv.architectures.roles import Role
 from fp8conv.checkpoint.weights import Weight
 from fp8conv.dialects import TARGETS
 from fp8conv.dialects.base import Target
 from fp8conv.errors import InputError
+from fp8conv.plan.coverage import nothing_to_quantize, require_most_quantized
 from fp8conv.plan.decisions import Decision, default_decisions, fusion_error
 from fp8conv.plan.rules import apply_rules
 from fp8conv.recipes.recipe import Recipe
@@ -39,7 +39,9 @@ def select(
         remedy = f"--target {able[0]} can" if able else "change the scheme"
         raise InputError(f"{reason}; {remedy}")
     if not any(decision.scheme for decision in decisions):
-        raise _nothing_to_quantize(decisions)
+        raise nothing_to_quantize(decisions)
+    if target.quantizes is Role.LINEAR:
+        require_most_quantized(decisions)
     selection.adapt_to_renaming()
     return decisions
 
@@ -154,24 +156,9 @@ def unsupported_reason(decisions: list[Decision], recipe: Recipe, target: Target
 def _require_rules_have_effect(decisions: list[Decision]) -> None:
     effective = {decision.rule for decision in decisions if decision.rule and decision.scheme}
     for decision in decisions:
-        if decision.rule and decision.rule not in effective:
+        if decision.rule and not decision.rule.keep and decision.rule not in effective:
             raise InputError(
                 f"the rule for '{decision.rule.match}' has no effect, as its scheme fits none of "
                 f"its layers ({decision.module} is {list(decision.size)}; {decision.kept}); choose "
                 "another scheme, or write keep: true"
             )
-
-
-def _nothing_to_quantize(decisions: list[Decision]) -> InputError:
-    sizes: Counter[str | None] = Counter()
-    examples: dict[str | None, str] = {}
-    for decision in decisions:
-        sizes[decision.kept] += decision.weight.tensor.size
-        examples.setdefault(decision.kept, decision.module)
-    reasons = "; ".join(f"{examples[why]}: {why}" for why, _ in sizes.most_common(3))
-    leaf = leaf_of(next((d.module for d in decisions if d.role is Role.UNKNOWN), "NAME"))
-    return InputError(
-        f"nothing to quantize: every tensor is kept ({reasons or 'there are none'}). To quantize "
-        f"a linear layer that fp8conv does not know, add rules: [{{match: '**.{leaf}'}}] to a "
-        "recipe; with --target raw, a rule can take any matrix"
-    )

@@ -1,0 +1,126 @@
+"""Outputs in vLLM's own loader. It installs 2 GB, so it runs only with FP8CONV_TEST_VLLM=1."""
+
+import json
+import os
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+from checkpoints import load, read_json, recipe_file, save
+from tiny_models import save_tiny
+
+import fp8conv
+
+pytestmark = pytest.mark.skipif(not os.environ.get("FP8CONV_TEST_VLLM"), reason="optional")
+RUN = Path(__file__).parents[1] / "scripts/vllm_check/run"
+FAMILIES = [
+    *("AriaTextForCausalLM", "DeepseekV3ForCausalLM", "DeepseekV32ForCausalLM"),
+    *("DeepseekV4ForCausalLM", "FalconH1ForCausalLM", "Gemma4ForCausalLM", "Glm4MoeForCausalLM"),
+    *("GlmMoeDsaForCausalLM", "GraniteMoeForCausalLM", "GraniteMoeHybridForCausalLM"),
+    *("GraniteMoeSharedForCausalLM", "HrmTextForCausalLM", "KimiLinearForCausalLM"),
+    *("Lfm2ForCausalLM", "Llama4ForCausalLM"),
+    *("MiniMaxM2ForCausalLM", "MiniMaxM3SparseForConditionalGeneration", "Mistral4ForCausalLM"),
+    *("MixtralForCausalLM", "NemotronHForCausalLM", "Qwen3ForCausalLM", "Qwen3MoeForCausalLM"),
+    *("Qwen3_5ForConditionalGeneration", "Qwen3_5MoeForCausalLM"),
+    "Step3p7ForConditionalGeneration",
+]
+RECIPES = ["fp8-channel", "fp8-tensor", "fp8-block", "mxfp8", "int8", "nvfp4", "mxfp4"]
+MX = {"group": [1, 32], "scale": "e8m0"}
+# Where transformers saves a model otherwise than its maker released it: settings, and renames.
+AS_RELEASED = {
+    "DeepseekV4ForCausalLM": (
+        {"num_hash_layers": 0, "topk_method": "noaux_tc"},
+        {"hc_head.hc_": "hc_head_", "attn.norm.": "attn.kv_norm."},
+    ),
+    "KimiLinearForCausalLM": (
+        {"first_k_dense_replace": 1}
+        | {
+            "linear_attn_config": {"kda_layers": [1], "full_attn_layers": [2], "num_heads": 2}
+            | {"head_dim": 128, "short_conv_kernel_size": 4}
+        },
+        {"layers.0.block_sparse_moe.": "layers.0.mlp."},
+    ),
+    "MiniMaxM3SparseForConditionalGeneration": (
+        {},
+        {"layers.0.block_sparse_moe.": "layers.0.mlp."},
+    ),
+}
+
+
+def save_as_released(name, folder):
+    tensors, config = load(save_tiny(name, folder)), read_json(folder / "config.json")
+    settings, renames = AS_RELEASED.get(name, ({}, {}))
+    for old, new in renames.items():
+        tensors = {key.replace(old, new): tensor for key, tensor in tensors.items()}
+    if name.startswith("MiniMaxM3"):
+        sparse = {"use_sparse_attention": True, "sparse_attention_freq": [0, 1]}
+        sparse |= {"sparse_index_dim": 128, "sparse_num_index_heads": 2, "sparse_topk_blocks": 16}
+        sparse |= {"sparse_block_size": 128, "sparse_disable_index_value": [0, 1]}
+        config["text_config"]["sparse_attention_config"] = sparse
+    if name.startswith("Step"):  # Its language model alone is Step-3.5.
+        tensors = {k: x for k, x in tensors.items() if not k.startswith(("vision", "vit_"))}
+        config = config["text_config"] | {"architectures": ["Step3p5ForCausalLM"]}
+        config |= {"dtype": "bfloat16", "use_moe_router_bias": True, "need_fp32_gate": True}
+        config |= {
+            "norm_expert_weight": True,
+            "moe_layers_enum": "1",
+            "use_head_wise_attn_gate": True,
+        }
+    return save(folder, tensors, config | settings)
+
+
+def check(folders, *options):
+    """For each folder, vLLM's problems and what it built for each module."""
+    ran = subprocess.run([RUN, "--json", *options, *folders], capture_output=True, text=True)
+    results = list(map(json.loads, ran.stdout.splitlines()))
+    assert len(results) == len(folders), ran.stderr[-2000:]
+    return results
+
+
+def assert_all_load(source, outputs):
+    plain, *results = check([source, *outputs])
+    assert plain["problems"] == []
+    assert {Path(r["checkpoint"]).name: r["problems"][:3] for r in results if r["problems"]} == {}
+    for result in results:
+        assert set(result["modules"].values()) > {"unquantized"}
+
+
+def with_a_first_layer_apart(tmp_path, source):
+    """Recipes for each dialect that make vLLM find single layers by their names."""
+    planned = fp8conv.quantize(source, tmp_path / "planned", dry_run=True).tensors
+    first = min(name for name, entry in planned.items() if entry.scheme)
+    layer = re.match(r".*?\.\d+\.", first)[0] + "**"
+    kept = [{"match": layer, "keep": True}]
+    fields = {
+        "kept": {"rules": kept},
+        "kept-block": {"target": "deepseek", "scheme": {"group": [128, 128]}, "rules": kept},
+        "kept-modelopt": {"target": "modelopt", "scheme": MX, "rules": kept},
+        "mixed": {"rules": [{"match": layer, "scheme": MX}]},
+    }
+    return {label: recipe_file(tmp_path, **each) for label, each in fields.items()}
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_outputs_load_whole(tmp_path, name):
+    source = save_as_released(name, tmp_path / "in")
+    recipes = {recipe: recipe for recipe in RECIPES} | with_a_first_layer_apart(tmp_path, source)
+    for label, recipe in recipes.items():
+        target = None
+        if "block" in label and name.startswith("MiniMaxM3"):  # Target deepseek refuses it.
+            target = "compressed-tensors"
+        fp8conv.quantize(source, tmp_path / label, recipe, target=target, sync=False)
+    assert_all_load(source, [tmp_path / label for label in recipes])
+
+
+def test_gpt_oss_loads_whole(tmp_path):
+    source = save_tiny("GptOssForCausalLM", tmp_path / "in")
+    fp8conv.quantize(source, tmp_path / "out", "mxfp4")
+    assert_all_load(source, [tmp_path / "out"])
+
+
+def test_we_know_all_that_vllm_fuses():
+    from engine_tables import against_vllm
+
+    source = subprocess.run([RUN, "--source"], capture_output=True, text=True).stdout.strip()
+    assert list(against_vllm(Path(source))) == []
