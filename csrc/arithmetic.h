@@ -369,14 +369,15 @@ INLINE float widen_two_level_scale(uint32_t byte, float global, const Task& task
   return scale;
 }
 
-// What the codes of a group are multiplied by. Some tools use negative scales with INT4, to reach
-// its code -8 on either side of zero.
+// What the codes of a group are multiplied by. Some tools use negative scales with INT4 and with
+// INT8 that is stored unsigned, to reach the lowest code on either side of zero.
 template <Element E>
 INLINE float widen_scale(uint32_t bits, const Task& task, uint32_t& flags) {
   if (E == Element::e2m1 && task.format.scale == ScaleType::e4m3)
     return widen_two_level_scale(bits, *task.global_scale, task, flags);
   if (task.format.scale_bytes < 4) bits = widen_narrow_scale(bits, task.format.scale);
-  if (is_bad_scale(E == Element::int4 ? bits & kMagnitude : bits)) flags |= kBadScale;
+  const bool has_sign = E == Element::int4 || (E == Element::int8 && task.format.code_offset);
+  if (is_bad_scale(has_sign ? bits & kMagnitude : bits)) flags |= kBadScale;
   return from_bits(bits);
 }
 

@@ -205,10 +205,10 @@ def test_each_spelling_of_a_scale_decodes_and_none_is_an_error(tmp_path):
             command(source, tmp_path / "none")
 
 
-def test_a_scheme_is_never_guessed_from_shapes(tmp_path):
+def test_groups_are_never_guessed_from_shapes(tmp_path):
     source = save(
         tmp_path / "in",
-        {f"{M}.weight": weights(4, 4).to(FP8), f"{M}.weight_scale": torch.ones(4, 1)},
+        {f"{M}.weight": weights(4, 4).to(FP8), f"{M}.weight_scale": torch.ones(2, 2)},
     )
     with pytest.raises(InputError, match="gives it no scheme"):
         fp8conv.dequantize(source, tmp_path / "out")

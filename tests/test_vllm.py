@@ -8,6 +8,9 @@ from pathlib import Path
 
 import pytest
 from checkpoints import load, read_json, recipe_file, save
+from mistral import save_mistral, save_mistrals_fp8
+from safetensors.torch import load_file
+from tensors import assert_same_bytes
 from tiny_models import save_tiny
 
 import fp8conv
@@ -117,6 +120,30 @@ def test_gpt_oss_loads_whole(tmp_path):
     source = save_tiny("GptOssForCausalLM", tmp_path / "in")
     fp8conv.quantize(source, tmp_path / "out", "mxfp4")
     assert_all_load(source, [tmp_path / "out"])
+
+
+def test_mistrals_own_format_loads_whole(tmp_path):
+    source = save_mistral(tmp_path / "in")
+    recipes = {recipe: recipe for recipe in RECIPES} | with_a_first_layer_apart(tmp_path, source)
+    recipes["static"] = recipe_file(tmp_path, activations={"static": 1})
+    for label, recipe in recipes.items():
+        fp8conv.quantize(source, tmp_path / label, recipe, sync=False)
+    theirs = save_mistrals_fp8(tmp_path / "theirs")
+    assert_all_load(source, [theirs, *(tmp_path / label for label in recipes)])
+
+
+@pytest.mark.parametrize("recipe", ["fp8-channel", "fp8-block"])
+def test_mistrals_reordered_rows_keep_their_scales(tmp_path, recipe):
+    """vLLM must end up with what it gets from the same model in transformers' format."""
+    both = save_mistral(tmp_path / "in", keep_other_form=True)
+    outputs = {tmp_path / "usual": both, tmp_path / "own": both / "consolidated.safetensors"}
+    for out, source in outputs.items():
+        fp8conv.quantize(source, out, recipe, target="compressed-tensors")
+    check(list(outputs), "--dump")
+    usual, own = (load_file(out / "vllm-parameters.dump") for out in outputs)
+    assert usual.keys() == own.keys()
+    for name in usual:
+        assert_same_bytes(own[name], usual[name], name)
 
 
 def test_we_know_all_that_vllm_fuses():

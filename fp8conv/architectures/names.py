@@ -64,10 +64,6 @@ def is_latent_kv_projection(module: str) -> bool:
     return module.endswith(".kv_a_proj_with_mqa")
 
 
-def is_mistrals_own_format(tensors: Container[str]) -> bool:
-    return "layers.0.attention.wq.weight" in tensors
-
-
 def may_hold_infinity(tensor: str) -> bool:
     """Masks use infinity on purpose. A layer's weight never does."""
     return not tensor.endswith(".weight") or "mask" in tensor

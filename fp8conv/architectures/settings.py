@@ -7,11 +7,21 @@ from typing import Any
 _LANGUAGE_KEYS = ("text_config", "llm_config", "language_config")
 _TEXT_SETTINGS = ("bos_token_id", "pad_token_id", "type_vocab_size")
 _GENERATING = re.compile("ForCausalLM|LMHead|ForConditionalGeneration")
+_MISTRALS_KEYS = {
+    "dim": "hidden_size",
+    "hidden_dim": "intermediate_size",
+    "n_layers": "num_hidden_layers",
+    "n_heads": "num_attention_heads",
+    "n_kv_heads": "num_key_value_heads",
+    "tied_embeddings": "tie_word_embeddings",
+}
 
 
 class Settings:
     def __init__(self, config: dict[str, Any] | None) -> None:
         self.exists, config = config is not None, config or {}
+        if "dim" in config and "n_layers" in config and "architectures" not in config:
+            config = config | {usual: config.get(own) for own, usual in _MISTRALS_KEYS.items()}
         self.parts = _nested(config)  # The config and its sub-configs, the language model's first.
         self.model_type = str(config.get("model_type"))
         self.model_types = {str(part.get("model_type")) for part in self.parts}

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from fp8conv.checkpoint.header import refuse_lfs_pointer
@@ -11,6 +12,7 @@ from fp8conv.storage.base import File, Store, require_inside
 from fp8conv.storage.locate import SUFFIX
 
 CONFIG = "config.json"
+MISTRAL_CONFIG, MISTRAL_STEM = "params.json", "consolidated"
 INDEX_SUFFIX = ".safetensors.index.json"
 MAX_CONFIG_BYTES = 100_000_000
 MAX_INDEX_BYTES = 500_000_000
@@ -43,6 +45,24 @@ def read_json(file: File, max_bytes: int = MAX_CONFIG_BYTES) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise InputError(f"{file} must hold a JSON object; correct it")
     return value
+
+
+def has_mistrals_config(names: Collection[str]) -> bool:
+    """Whether params.json describes these files. A release may hold transformers' form as well."""
+    stems = {re.split(r"[-.]", name)[0] for name in names if name.endswith(SUFFIX)}
+    has_its_weights = MISTRAL_STEM in stems or "fp8conv" in stems  # The second is target raw's.
+    return MISTRAL_CONFIG in names and has_its_weights and "model" not in stems
+
+
+def read_mistrals_config(files: dict[str, File]) -> dict[str, Any]:
+    """As vLLM completes it, but with Mistral's own names for the sizes."""
+    config = read_json(files[MISTRAL_CONFIG])
+    if "quantization" in config:
+        config["quantization_config"] = config.pop("quantization")
+    length = "max_position_embeddings"
+    if CONFIG in files and not config.get(length) and length in (other := read_json(files[CONFIG])):
+        config[length] = other[length]
+    return config
 
 
 def read_index(file: File) -> dict[str, str]:
@@ -81,7 +101,7 @@ def unindexed_weights(store: Store, files: dict[str, File]) -> list[str]:
             for number in range(first, first + int(match["count"]))
         }
         return sorted(expected | {match.string for match in numbered})
-    if len(names) > 1 and CONFIG not in files:
+    if len(names) > 1 and CONFIG not in files and MISTRAL_CONFIG not in files:
         raise InputError(f"{store.describe()} holds {some(names)} and no index; pass one file")
     return names
 

@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from fp8conv.checkpoint import files as folder
 from fp8conv.checkpoint import side_files
-from fp8conv.checkpoint.files import CONFIG, manifest_name
+from fp8conv.checkpoint.files import CONFIG, MISTRAL_CONFIG, MISTRAL_STEM, manifest_name
 from fp8conv.checkpoint.header import Header, Tensor, read_header
 from fp8conv.checkpoint.side_files import NeededFiles, Patterns, SideFiles, never_needed
 from fp8conv.errors import InputError, some
@@ -40,13 +40,12 @@ class Checkpoint:
         self.tensors: dict[str, Tensor] = {}
         self.index: File | None = None
         self.diffusers_class: str | None = None  # If a config says that it is a diffusers model.
-        # Weight files beside the model's own: why each is left out, or None if it is copied.
+        # Weights and configs beside the model's own: why each is left out, or None if it is copied.
         self._other_weights: dict[str, str | None] = {}
         listing = self._list_beside(self.single_file) if self.single_file else self._list()
         self.files, self._skipped = listing.files, listing.skipped
-        self.config: dict[str, Any] | None = None
-        if CONFIG in self.files:
-            self.config = self.attempt(CONFIG, lambda: folder.read_json(self.files[CONFIG]))
+        self.config_name = CONFIG
+        self.config = self._read_config()
         if self.config and "_class_name" in self.config:
             self.diffusers_class = str(self.config["_class_name"])
         if self.single_file:
@@ -57,6 +56,12 @@ class Checkpoint:
 
     def __str__(self) -> str:
         return self.store.describe(self.single_file or "")
+
+    @property
+    def is_mistrals_own(self) -> bool:
+        """Mistral's own format has other names, and another order of rows in wq and wk."""
+        has_its_names = self.config is not None and "layers.0.attention.wq.weight" in self.tensors
+        return self.config_name == MISTRAL_CONFIG or has_its_names
 
     @property
     def manifest_file(self) -> File | None:
@@ -103,7 +108,7 @@ class Checkpoint:
 
     def own_files(self) -> list[File]:
         """The config, the index and the files that hold the model's tensors."""
-        described = [file for file in (self.files.get(CONFIG), self.index) if file]
+        described = [file for file in (self.files.get(self.config_name), self.index) if file]
         return described + [header.file for header in self.headers]
 
     def attempt(self, name: str, action: Callable[[], T]) -> T | None:
@@ -114,12 +119,24 @@ class Checkpoint:
             self.problems.append(Problem(name, str(error)))
             return None
 
+    def _read_config(self) -> dict[str, Any] | None:
+        files = self.files
+        names = files.keys() & {self.single_file, MISTRAL_CONFIG} if self.single_file else files
+        if folder.has_mistrals_config(names):
+            self.config_name = MISTRAL_CONFIG
+            self._other_weights[CONFIG] = "it describes the model in transformers' form"
+            return self.attempt(MISTRAL_CONFIG, lambda: folder.read_mistrals_config(files))
+        if CONFIG in files:
+            return self.attempt(CONFIG, lambda: folder.read_json(files[CONFIG]))
+        return None
+
     def _list(self) -> Listing:
         listing = self.store.list_files()
         names = [*listing.files, *listing.skipped]
         if not names:
             raise InputError(f"{self} is empty or does not exist; pass a checkpoint")
-        if CONFIG not in names and any(name.startswith(WORK_SUFFIX) for name in names):
+        has_config = CONFIG in names or MISTRAL_CONFIG in names
+        if not has_config and any(name.startswith(WORK_SUFFIX) for name in names):
             raise InputError(f"{self} is an unfinished conversion; run its command again")
         for name, what in listing.skipped.items():
             if name == CONFIG or (name.endswith(folder.INDEX_SUFFIX) and "/" not in name):
@@ -135,7 +152,8 @@ class Checkpoint:
         if (numbered := folder.shard_set(name)) and numbered.size > 1:
             raise InputError(f"{self} is one shard of a model; pass its folder")
         names = [manifest_name(name)] if self.store.listable else []
-        if isinstance(self.store, LocalStore) and self.store.occupied(CONFIG):
+        configs = [CONFIG, MISTRAL_CONFIG] if name.startswith(MISTRAL_STEM) else [CONFIG]
+        if isinstance(self.store, LocalStore) and any(map(self.store.occupied, configs)):
             names += self.store.top_names()
         listing = Listing({name: file})
         for other in names:
@@ -153,6 +171,9 @@ class Checkpoint:
             if index and self.single_file in folder.read_index(index).values():
                 raise InputError(f"{self} is one shard of a model; pass its folder")
         standalone = own <= set(self.files)
+        if self.config_name == MISTRAL_CONFIG and not standalone:
+            return
+        self.config_name = CONFIG
         if standalone or (self.config is not None and "model_type" not in self.config):
             self.config = None
         if standalone or CONFIG not in self.files or (self.config is None and not self.problems):

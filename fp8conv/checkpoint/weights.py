@@ -16,6 +16,31 @@ class Smoothing(Struct, frozen=True):
     smooth: Tensor
 
 
+class Unscaled(Struct, frozen=True):
+    """The values were cast to FP8, and have no scale."""
+
+    is_layer: bool  # A layer's weights are small, so large codes show that its scales were lost.
+
+
+class RowMaxima(Struct, frozen=True):
+    """What is stored for each row is its largest magnitude, and not its scale."""
+
+
+class WordsDownColumns(Struct, frozen=True):
+    """Each 32-bit word holds the codes of four rows in one column."""
+
+
+class Slabs(Struct, frozen=True):
+    """The rows lie in several places of a tensor that other weights share, as do their scales."""
+
+    pieces: tuple[Tensor, ...]  # Of the codes, in order. All have the same size.
+    scale_rows: tuple[int, ...]  # For each row of groups, its row in the tensor of scales.
+
+
+# How another tool's tensors differ from their format. runtime/quirks.py undoes that as it reads.
+Quirk = Unscaled | RowMaxima | WordsDownColumns | Slabs
+
+
 class Encoding(Struct, frozen=True, gc=False):
     """How a weight is stored, and in which tensors."""
 
@@ -24,10 +49,14 @@ class Encoding(Struct, frozen=True, gc=False):
     smoothing: Smoothing | None = None
     extras: tuple[Tensor, ...] = ()  # They belong to the weight, but play no part in decoding it.
     columnwise: "Weight | None" = None  # A second copy of the values, quantized column-wise.
+    quirk: Quirk | None = None
+    is_one_matrix: bool = False  # Whatever its shape, as a bias or a convolution's filters can be.
 
     @property
     def inputs(self) -> list[Tensor]:
         """The tensors that are read to decode the weight."""
+        if isinstance(self.quirk, Slabs):
+            return [*self.quirk.pieces, self.parts["scales"]]
         vectors = [self.smoothing.shift, self.smoothing.smooth] if self.smoothing else []
         return [*self.parts.values(), *vectors]
 
@@ -62,11 +91,18 @@ class Weight(Struct, frozen=True, gc=False):
         """A weight of more than two dimensions is a stack of matrices. These are they."""
         if len(self.shape) == 2:
             return [self]
+        if self.encoding and self.encoding.is_one_matrix:
+            return [self.as_one_matrix()]
         count = math.prod(self.shape[:-2])
         return [self._matrix(index, count) for index in range(count)]
 
+    def as_one_matrix(self) -> "Weight":
+        return replace(self, shape=one_matrix(self.shape))
+
     def _matrix(self, index: int, count: int) -> "Weight":
         def cut(tensor: Tensor) -> Tensor:
+            if math.prod(tensor.shape) == 1:  # One scale serves the whole stack.
+                return tensor
             size = tensor.size // count
             offset, bytes_after = tensor.offset + index * size, (count - 1 - index) * size
             return replace(tensor, offset=offset, size=size, bytes_after=bytes_after)
@@ -75,6 +111,11 @@ class Weight(Struct, frozen=True, gc=False):
         if encoding:
             encoding = replace(encoding, parts={p: cut(t) for p, t in encoding.parts.items()})
         return Weight(self.name, self.shape[-2:], cut(self.tensor), encoding)
+
+
+def one_matrix(shape: Shape) -> Shape:
+    """All but the first dimension make a row. A vector is one row."""
+    return (shape[0], math.prod(shape[1:])) if len(shape) > 1 else (1, math.prod(shape))
 
 
 def plain_weight(tensor: Tensor) -> Weight:

@@ -8,10 +8,11 @@ from msgspec import Struct
 from fp8conv.architectures.families import Family
 from fp8conv.architectures.names import fold
 from fp8conv.checkpoint.header import byte_size
-from fp8conv.checkpoint.source import Checkpoint
+from fp8conv.checkpoint.source import Checkpoint, Problem
 from fp8conv.commands.collector import paused_collector
 from fp8conv.commands.results import Described, Worst, ranked
-from fp8conv.dialects.reading import Contents, read_contents
+from fp8conv.dialects.base import UnreadableError
+from fp8conv.dialects.reading import Contents, read_contents, unread_contents
 from fp8conv.manifest.files import manifest_or_problem
 from fp8conv.manifest.version1 import Entry, Manifest
 from fp8conv.storage.locate import PathOrUrl
@@ -49,7 +50,12 @@ def inspect(path: PathOrUrl, *, revision: str | None = None) -> Inspection:
     with paused_collector():
         checkpoint = Checkpoint(path, revision)
         checkpoint.require_sound()
-        contents, manifest = read_contents(checkpoint), manifest_or_problem(checkpoint)
+        try:
+            contents = read_contents(checkpoint)
+        except UnreadableError as error:
+            contents = unread_contents(checkpoint, error.what)
+            checkpoint.problems = [Problem(str(checkpoint), str(error))]
+        manifest = manifest_or_problem(checkpoint)
         tensors = describe(contents, manifest, Family(checkpoint.config))
         rows, by_dtype = fold_rows(tensors), Counter[str]()
     for tensor in checkpoint.tensors.values():

@@ -10,10 +10,10 @@ from msgspec import Struct
 
 from fp8conv.architectures.families import Family
 from fp8conv.architectures.roles import Role
-from fp8conv.checkpoint.files import CONFIG
-from fp8conv.checkpoint.header import Output, Shape
+from fp8conv.checkpoint.files import CONFIG, MISTRAL_STEM
+from fp8conv.checkpoint.header import Output, Shape, Tensor
 from fp8conv.checkpoint.source import Checkpoint
-from fp8conv.checkpoint.weights import sibling
+from fp8conv.checkpoint.weights import Quirk, sibling
 from fp8conv.errors import InputError
 from fp8conv.formats.format import BLOCK, Format, Part, PartType, Size
 from fp8conv.formats.types import LINEAR, ScaleLayout
@@ -39,6 +39,7 @@ class DeclaredLayer(Struct, frozen=True, kw_only=True):
     scale_leaves: tuple[str, ...] = ()  # If they are not those of the rest of the checkpoint.
     smoothed: bool = False
     also_columnwise: bool = False
+    quirk: Quirk | None = None
 
 
 class Declaration(Struct, kw_only=True):
@@ -48,6 +49,9 @@ class Declaration(Struct, kw_only=True):
     label: str  # The dialect's name for people, which may name a variant.
     layer: Callable[[str], DeclaredLayer | None]  # It gives None for an unquantized module.
     scale_leaves: tuple[str, ...] = ("weight_scale",)
+    # The checkpoint's tensors under the usual names and in the usual shapes, if it has others.
+    tensors: dict[str, Tensor] | None = None
+    casts: bool = False  # Its loaders take an FP8 tensor that has no scale for the values.
     markers: frozenset[str] = frozenset()  # Tensors that describe the checkpoint, not the model.
     scales_alone: bool = False
     kv_cache: Scheme | None = None  # How engines round the keys and values, if they do.
@@ -70,7 +74,7 @@ class Dialect(ABC):
         """None if the checkpoint is in another dialect. `quantization` may be empty."""
 
     def shard_stem(self, source: Checkpoint) -> str:
-        return "model"
+        return MISTRAL_STEM if source.is_mistrals_own else "model"
 
     def loading_call(self, source: Checkpoint, output: str) -> str | None:
         """The Python that loads an output, if that needs special arguments."""
@@ -206,8 +210,33 @@ def quant_method(quantization: Json) -> str:
     return str(quantization.get("quant_method", "")).lower()
 
 
-def unreadable(what: str) -> NoReturn:
-    raise InputError(
-        f"its weights are {what}, which fp8conv does not read (it reads FP8, MXFP8, NVFP4, MXFP4, "
-        "and symmetric INT8 and INT4); start from the unquantized model"
+def with_usual_names(tensors: dict[str, Tensor], leaves: dict[str, str]) -> dict[str, Tensor]:
+    """`leaves` has the usual end of a name for each of a dialect's own."""
+    endings = tuple(f".{leaf}" for leaf in leaves)
+
+    def usual(name: str) -> str:
+        leaf = next(leaf for leaf in leaves if name.endswith(f".{leaf}"))
+        return name.removesuffix(leaf) + leaves[leaf]
+
+    return {usual(name) if name.endswith(endings) else name: t for name, t in tensors.items()}
+
+
+def named_with(tensors: dict[str, Tensor], leaves: Collection[str]) -> frozenset[str]:
+    endings = tuple(f".{leaf}" for leaf in leaves)
+    return frozenset(name for name in tensors if name.endswith(endings))
+
+
+class UnreadableError(InputError):
+    """The checkpoint may well be sound, but its format is not one of ours."""
+
+    def __init__(self, text: str, what: str) -> None:
+        super().__init__(text)
+        self.what = what
+
+
+def unreadable(what: str, remedy: str = "dequantize it with the tool that made it") -> NoReturn:
+    raise UnreadableError(
+        f"its weights are {what}, which fp8conv does not read (it reads symmetric FP8, MXFP8, "
+        f"INT8, NVFP4, MXFP4 and INT4); {remedy}, or convert the base_model that its card names",
+        what,
     )

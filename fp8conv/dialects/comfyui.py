@@ -19,6 +19,7 @@ from fp8conv.dialects.base import (
     is_plain,
     unreadable,
 )
+from fp8conv.dialects.scale_shapes import ScaleShapes
 from fp8conv.errors import InputError
 from fp8conv.formats.format import MX_GROUP, NVFP4, PER_ROW, PER_TENSOR, Format, ScaleLevel, Size
 from fp8conv.formats.types import E4M3, E5M2, E8M0, F32, INT8, POW2, TILES_128X4, Packing
@@ -35,7 +36,7 @@ _FORMATS = {
     "int8_tensorwise": Format(INT8, ScaleLevel(PER_TENSOR)),
     "nvfp4": replace(NVFP4, scales=replace(NVFP4.scales, layout=TILES_128X4), packing=_HIGH_FIRST),
 }
-_INT8_PER_ROW = Format(INT8, ScaleLevel(PER_ROW))  # Only its scales' shape tells it apart.
+_INT8_PER_ROW = Format(INT8, ScaleLevel(PER_ROW))
 _NAMES = {format: name for name, format in _FORMATS.items()} | {_INT8_PER_ROW: "int8_tensorwise"}
 
 
@@ -52,13 +53,13 @@ class _Options(Struct):
 class _Marker(Struct):
     """An option may stand beside the format or under `params`."""
 
-    format: str
+    format: str | None = None
     convrot: bool = False
     params: _Options | None = None
 
 
 class _Metadata(Struct):
-    layers: dict[str, _Marker]
+    layers: dict[str, _Marker | str]  # Some converters give only the format's name.
 
 
 class ComfyUi(Target):
@@ -80,11 +81,11 @@ class ComfyUi(Target):
                 scale_leaves=("scale_weight", "weight_scale"),
                 markers=sentinels,
             )
-        layers = {
-            module: _marked_layer(marker, tensors.get(f"{module}.weight_scale"))
-            for module, marker in _markers(checkpoint, signs).items()
-        }
-        return Declaration(dialect=self, label=self.name, layer=layers.get) if layers else None
+        markers, shapes = _markers(checkpoint, signs), ScaleShapes(tensors)
+        layers = {module: _marked_layer(each, module, shapes) for module, each in markers.items()}
+        if not layers:
+            return None
+        return Declaration(dialect=self, label=self.name, layer=layers.get, casts=True)
 
     def unsupported_reason(
         self, scheme: Scheme, activations: Activations, for_experts: bool
@@ -139,23 +140,40 @@ def _markers(checkpoint: Checkpoint, signs: list[Tensor]) -> dict[str, _Marker]:
     """Each module's marker, from the header's metadata or from a tensor of its own."""
     markers = {}
     if text := checkpoint.metadata.get(_METADATA_KEY):
-        markers = msgspec.json.decode(text, type=_Metadata).layers
+        listed = msgspec.json.decode(text, type=_Metadata).layers
+        prefix = _missing_prefix(list(listed), checkpoint.tensors)
+        for module, marker in listed.items():
+            markers[prefix + module] = _Marker(marker) if isinstance(marker, str) else marker
     tensors = [t for t in signs if t.name.endswith(f".{_MARKER}") and t.size < _MAX_MARKER_BYTES]
     texts = in_parallel(Tensor.read, tensors, checkpoint.store)
     for tensor, data in zip(tensors, texts, strict=True):
-        markers[tensor.name.rpartition(".")[0]] = msgspec.json.decode(data, type=_Marker)
+        module, unpadded = tensor.name.rpartition(".")[0], data.strip(b"\0 ") or b"{}"
+        marker = msgspec.json.decode(unpadded, type=_Marker)
+        if marker != _Marker() or module not in markers:
+            markers[module] = marker
     return markers
 
 
-def _marked_layer(marker: _Marker, scales: Tensor | None) -> DeclaredLayer:
+def _missing_prefix(modules: list[str], tensors: dict[str, Tensor]) -> str:
+    """What the tensors' names have before the metadata's, if only one prefix fits them all."""
+    if not modules or f"{modules[0]}.weight" in tensors:
+        return ""
+    ending = f"{modules[0]}.weight"
+    prefixes = [name.removesuffix(ending) for name in tensors if name.endswith(f".{ending}")]
+    fitting = [p for p in prefixes if all(f"{p}{m}.weight_scale" in tensors for m in modules)]
+    return fitting[0] if len(fitting) == 1 else ""
+
+
+def _marked_layer(marker: _Marker, module: str, shapes: ScaleShapes) -> DeclaredLayer | None:
+    """A marker may lack a format, and INT8's is the same for one scale as for one in each row."""
     if marker.convrot or (marker.params and marker.params.convrot):
         unreadable(f"ComfyUI's rotated {marker.format}")
+    if marker.format is None:
+        return shapes.layer(module)
     if marker.format not in _FORMATS:
         unreadable(f"ComfyUI's {marker.format}")
-    format = _FORMATS[marker.format]
-    if format.element == INT8 and scales and len(scales.shape) == 2:
-        format = _INT8_PER_ROW
-    return DeclaredLayer(format=format)
+    layer = DeclaredLayer(format=_FORMATS[marker.format])
+    return (layer.format.element == INT8 and shapes.layer(module)) or layer
 
 
 def _older_layer(weight: Tensor | None) -> DeclaredLayer | None:

@@ -68,11 +68,14 @@ class CompressedTensors(EngineTarget):
     scalar_shape = (1,)
     global_scale_leaf = "weight_global_scale"
     packed_suffix = "_packed"
-    kv_scales = ("tensor", "head")
+    kv_scales: tuple[str, ...] = ("tensor", "head")
     must_ignore_tied_head = True
 
     def read(self, checkpoint: Checkpoint, quantization: Json) -> Declaration | None:
-        if quant_method(quantization).replace("_", "-") != self.name:
+        return None if checkpoint.is_mistrals_own else self.declared_by(quantization)
+
+    def declared_by(self, quantization: Json) -> Declaration | None:
+        if quant_method(quantization).replace("_", "-") != CompressedTensors.name:
             return None
         config = msgspec.convert(quantization, _Config)
         is_sparse = (config.sparsity_config or {}).get("format", "dense") != "dense"
@@ -155,7 +158,7 @@ class CompressedTensors(EngineTarget):
             groups[f"group_{number}"] = {"targets": targets} | _config_group(scheme, layers)
         formats = {group["format"] for group in groups.values()}
         config: Json = {
-            "quant_method": self.name,
+            "quant_method": CompressedTensors.name,
             "format": formats.pop() if len(formats) == 1 else "mixed-precision",
             "quantization_status": "compressed",
         }

@@ -1,5 +1,6 @@
 """Finds and removes the parts of a config.json that describe how weights are stored."""
 
+from fp8conv.checkpoint.weights import Weight
 from fp8conv.dialects.base import Json
 
 QUANTIZATION_CONFIG = "quantization_config"
@@ -7,7 +8,10 @@ QUANTIZATION_CONFIG = "quantization_config"
 TRANSFORMERS_WEIGHTS = "transformers_weights"
 EXPERT_DTYPE = "expert_dtype"
 _QUANTIZATION_KEYS = (QUANTIZATION_CONFIG, "compression_config")
-_STORAGE_KEYS = (*_QUANTIZATION_KEYS, TRANSFORMERS_WEIGHTS, EXPERT_DTYPE)
+IDEOGRAM_FLAG = "ideogram_fp8_weight_only"
+_VENDORS_KEYS = (EXPERT_DTYPE, IDEOGRAM_FLAG, "ple_embedding_dtype")
+_STORAGE_KEYS = (*_QUANTIZATION_KEYS, TRANSFORMERS_WEIGHTS, *_VENDORS_KEYS)
+_FUSED_QKV = "attention_projection_layout"  # It tells SGLang to expect MiMo's slabs.
 _DTYPE_KEYS = ("dtype", "torch_dtype")
 
 
@@ -27,6 +31,14 @@ def without_quantization(config: Json) -> Json:
         for key, value in config.items()
         if key not in _STORAGE_KEYS
     }
+
+
+def plain_config(config: Json, weights: dict[str, Weight]) -> Json:
+    """The config of the model whose tensors are these weights' values."""
+    config = without_quantization(config)
+    if _FUSED_QKV in config and not any(name.endswith(".qkv_proj.weight") for name in weights):
+        del config[_FUSED_QKV]
+    return config
 
 
 def with_dtype(config: Json, dtype: str) -> Json:

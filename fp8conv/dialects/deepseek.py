@@ -21,7 +21,7 @@ from fp8conv.dialects.base import (
     quant_method,
 )
 from fp8conv.dialects.engines import EngineTarget
-from fp8conv.dialects.plain import SCALE_LEAVES
+from fp8conv.dialects.scale_shapes import SCALE_LEAVES
 from fp8conv.errors import InputError
 from fp8conv.formats.format import (
     BLOCK,
@@ -50,7 +50,7 @@ class _Config(Struct):
     modules_to_not_convert: list[str] | None = None
 
 
-class _IgnoreList:
+class IgnoreList:
     """Releases list whole names, parents and bare leaves, so any run of whole segments matches."""
 
     def __init__(self, entries: list[str]) -> None:
@@ -71,7 +71,7 @@ class DeepSeek(EngineTarget):
 
     def read(self, checkpoint: Checkpoint, quantization: Json) -> Declaration | None:
         method = quant_method(quantization)
-        if method not in ("fp8", "mxfp8"):
+        if method not in ("fp8", "mxfp8", "deepseek_v4_fp8"):
             return None
         config = msgspec.convert(quantization, _Config)
         static = config.activation_scheme == "static"
@@ -96,7 +96,7 @@ class DeepSeek(EngineTarget):
 
         # vLLM reads the first list and transformers the second, so a module must be in both.
         given = (config.ignored_layers, config.modules_to_not_convert)
-        lists = [_IgnoreList(entries) for entries in given if entries]
+        lists = [IgnoreList(entries) for entries in given if entries]
 
         def find(module: str) -> DeclaredLayer | None:
             if lists and all(each.matches(module) for each in lists):

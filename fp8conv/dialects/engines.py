@@ -5,7 +5,7 @@ from abc import abstractmethod
 from msgspec.structs import replace
 
 from fp8conv.architectures.experts import is_expert, parse_single
-from fp8conv.architectures.names import is_latent_kv_projection, is_mistrals_own_format
+from fp8conv.architectures.names import is_latent_kv_projection
 from fp8conv.checkpoint.files import CONFIG
 from fp8conv.checkpoint.source import Checkpoint
 from fp8conv.dialects.base import Json, Layers, Target, activations_of
@@ -49,12 +49,6 @@ class EngineTarget(Target):
             raise InputError(
                 f"{source} has no config.json, which target {self.name} needs; pass the model's "
                 f"folder, or choose {_ALTERNATIVES}"
-            )
-        if is_mistrals_own_format(source.tensors):
-            raise InputError(
-                f"{source} is in Mistral's own format, in which vLLM would reorder the rows of wq "
-                "and wk but not their scales; convert the same model in transformers' format "
-                "(model*.safetensors)"
             )
         if single_file:
             raise InputError(

@@ -27,7 +27,7 @@ class GptOss(EngineTarget):
     scale_leaf = "scales"
 
     def read(self, checkpoint: Checkpoint, quantization: Json) -> Declaration | None:
-        if quant_method(quantization) != _METHOD:
+        if quant_method(quantization) not in (_METHOD, "gpt_oss_mxfp4"):
             return None
         return Declaration(
             dialect=self,

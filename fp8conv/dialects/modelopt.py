@@ -33,10 +33,11 @@ from fp8conv.formats.format import (
     NVFP4,
     PER_ROW,
     Format,
+    Group,
     Part,
     ScaleLevel,
 )
-from fp8conv.formats.types import E4M3
+from fp8conv.formats.types import E4M3, INT8
 from fp8conv.recipes.recipe import Activations, is_static
 from fp8conv.recipes.scheme import Scheme
 
@@ -53,6 +54,10 @@ _WRITTEN = {
 }
 _ALGORITHMS = _WRITTEN | {
     "FP8_PB_WO": DeclaredLayer(format=Format(E4M3, ScaleLevel(BLOCK))),
+    "FP8_BLOCK_SCALES": DeclaredLayer(
+        format=Format(E4M3, ScaleLevel(BLOCK)), scale_leaves=("weight_scale", "weight_scale_inv")
+    ),
+    "W8A16_FP8": DeclaredLayer(format=FP8_PER_TENSOR),
 }
 _NOT_FOR_TRANSFORMERS = (
     "transformers does not apply the scales of a ModelOpt checkpoint. TensorRT-LLM, vLLM and "
@@ -62,6 +67,7 @@ _NOT_FOR_TRANSFORMERS = (
 
 class _Config(Struct):
     quant_algo: str | None = None
+    group_size: int | None = None
     kv_cache_quant_algo: str | None = None
     kv_cache_scheme: Json | str | None = None
     exclude_modules: list[str] | None = None
@@ -84,8 +90,10 @@ class ModelOpt(EngineTarget):
         method = quant_method(quantization)
         if _CONFIG_FILE in checkpoint.files and method in ("", self.name):
             quantization = read_json(checkpoint.files[_CONFIG_FILE])
-        elif method not in (self.name, "modelopt_mxfp8", "modelopt_fp4", "modelopt_mixed"):
+        elif not method.startswith(self.name) and (method or "quant_algo" not in quantization):
             return None
+        if "quant_type" in quantization:
+            unreadable("ModelOpt's own, as diffusers saves them")
         config = msgspec.convert(quantization.get("quantization", quantization), _Config)
         find = _mixed_finder(config) if config.quant_algo == _MIXED else _uniform_finder(config)
         return Declaration(dialect=self, label=self.name, layer=find, kv_cache=_kv_cache(config))
@@ -183,25 +191,33 @@ def _kv_cache(config: _Config) -> Scheme | None:
     return {"FP8": ONE_FP8_SCALE, "NVFP4": NVFP4_ACTIVATIONS}.get(str(name).upper())
 
 
-def _declared(algorithm: str | None) -> DeclaredLayer | None:
-    if algorithm is None:
+def _declared(config: _Config) -> DeclaredLayer | None:
+    if config.quant_algo is None:
         return None
-    return _ALGORITHMS.get(algorithm.upper()) or unreadable(f"ModelOpt's {algorithm}")
+    algorithm = config.quant_algo.upper()
+    if algorithm == "INT8_PB_WO":
+        group = Group.checked(1, config.group_size or 0)
+        return DeclaredLayer(format=Format(INT8, ScaleLevel(group)))
+    return _ALGORITHMS.get(algorithm) or unreadable(f"ModelOpt's {algorithm}")
 
 
 def _mixed_finder(config: _Config) -> Callable[[str], DeclaredLayer | None]:
     listed = config.quantized_layers or {}
-    layers = {module: _declared(each.quant_algo) for module, each in listed.items()}
-    # One entry covers all of a layer's experts, whose names have two more segments.
-    return lambda module: layers.get(module) or layers.get(module.rsplit(".", 2)[0])
+    layers = {module: _declared(each) for module, each in listed.items()}
+
+    def experts_of(module: str) -> str:
+        """One entry covers all of a layer's experts, whether single or stacked."""
+        return experts_module(module) or module.rpartition(".")[0]
+
+    return lambda module: layers.get(module) or layers.get(experts_of(module))
 
 
 def _uniform_finder(config: _Config) -> Callable[[str], DeclaredLayer | None]:
-    layer, entries = _declared(config.quant_algo), config.exclude_modules or config.ignore or []
+    layer, entries = _declared(config), config.exclude_modules or config.ignore or []
     groups = (config.config_groups or {}).values()
     is_weight_only = groups and not any(group.get("input_activations") for group in groups)
     if is_weight_only and config.quant_algo == "NVFP4":
-        layer = _declared("W4A16_NVFP4")
+        layer = _ALGORITHMS["W4A16_NVFP4"]
     regexes = [fnmatch.translate(glob) for entry in entries for glob in (entry, f"*.{entry}")]
     excluded = re.compile("|".join(regexes) or "(?!)")
 

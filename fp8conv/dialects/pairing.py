@@ -2,7 +2,6 @@
 
 import math
 import struct
-from collections.abc import Iterable
 from functools import cache
 
 from msgspec.structs import replace
@@ -10,20 +9,27 @@ from msgspec.structs import replace
 from fp8conv.architectures.experts import DOWN, GATE_UP
 from fp8conv.checkpoint.header import FLOATS, Shape, Tensor, same_but_for_ones
 from fp8conv.checkpoint.source import Checkpoint, Problem, in_parallel
-from fp8conv.checkpoint.weights import Encoding, Smoothing, Weight, module_of, sibling
+from fp8conv.checkpoint.weights import (
+    Encoding,
+    RowMaxima,
+    Smoothing,
+    Weight,
+    module_of,
+    one_matrix,
+    sibling,
+)
 from fp8conv.dialects.base import Declaration, DeclaredLayer, unreadable
 from fp8conv.dialects.compressed_tensors import INPUT_GLOBAL_SCALE
-from fp8conv.dialects.plain import SCALE_LEAVES
 from fp8conv.dialects.raw import COLUMNWISE_SUFFIX
-from fp8conv.formats.format import PER_TENSOR, Format, Part, ScaleLevel
-from fp8conv.formats.types import BF16, BYTE_ELEMENTS, E4M3_SCALE, E8M0, F16, F32, INT8, POW2
+from fp8conv.dialects.scale_shapes import ELEMENTS_BY_DTYPE, SCALE_LEAVES, siblings
+from fp8conv.formats.format import PER_TENSOR, Format, Part
+from fp8conv.formats.types import BF16, E4M3_SCALE, E8M0, F16, F32, POW2
 
-_ELEMENTS = {element.dtype: element for element in BYTE_ELEMENTS.values()}
-_SCALE_TYPES = {"F32": F32, "BF16": BF16, "F16": F16, "F8_E8M0": E8M0, "F8_E4M3": E4M3_SCALE}
+SCALE_TYPES = {"F32": F32, "BF16": BF16, "F16": F16, "F8_E8M0": E8M0, "F8_E4M3": E4M3_SCALE}
 INPUT_SCALES = ("input_scale", "activation_scale", "scale_input", INPUT_GLOBAL_SCALE)
 _PACKED_NAMES = (".weight_packed", f"{GATE_UP}_blocks", f"{DOWN}_blocks")
-_ZERO_POINTS = ("weight_zero_point", "input_zero_point")
-_EXTRAS = (*INPUT_SCALES, *_ZERO_POINTS, "weight_shape", "comfy_quant", "output_scale")
+_ZERO_POINTS = ("weight_zero_point", "weight_offset")
+_EXTRAS = (*INPUT_SCALES, "input_zero_point", "weight_shape", "comfy_quant", "output_scale")
 _SHAPE_LAYOUTS = {8: "<2i", 16: "<2q"}  # Of a `weight_shape` tensor, by its size.
 _PACKED_OTHERWISE = "is not packed the way the config says; correct the config"
 
@@ -35,7 +41,7 @@ class _Fault(Exception):
 class Pairing:
     def __init__(self, checkpoint: Checkpoint, declaration: Declaration) -> None:
         self._checkpoint, self._declaration = checkpoint, declaration
-        self._tensors = checkpoint.tensors
+        self._tensors = declaration.tensors or checkpoint.tensors
         self.used = set(declaration.markers)  # The tensors that are no weights of their own.
         shapes = [
             tensor
@@ -49,17 +55,19 @@ class Pairing:
         """Each quantized weight, by the name of its codes."""
         encoded, with_copies = {}, []
         for name, tensor in self._tensors.items():
-            if tensor.dtype in FLOATS or name in self.used or not self._holds_codes(tensor):
+            if tensor.dtype in FLOATS or tensor.name in self.used:
+                continue
+            if not self._holds_codes(name, tensor):
                 continue
             try:
-                layer = self._declared_layer(tensor)
-                encoded[name] = self._pair(tensor, layer)
+                layer = self._declared_layer(_weight_name(name))
+                weight = encoded[tensor.name] = self._pair(name, tensor, layer)
             except _Fault as fault:
-                self._complain(name, str(fault), fatal=True)
+                self._complain(tensor.name, str(fault), fatal=True)
                 leaves = (*SCALE_LEAVES, self._declaration.dialect.global_scale_leaf)
-                self.used.update(each.name for each in self._siblings(_weight_name(tensor), leaves))
+                self.used.update(each.name for each in self._siblings(_weight_name(name), leaves))
                 continue
-            self.used.update([part.name for part in encoded[name].tensors])
+            self.used.update([part.name for part in weight.tensors])
             if layer.also_columnwise:
                 with_copies.append(name)
         for name in with_copies:
@@ -72,16 +80,10 @@ class Pairing:
         self._checkpoint.problems.append(Problem(name, f"{name} {text}", fatal))
 
     def _siblings(self, name: str, leaves: tuple[str, ...]) -> list[Tensor]:
-        if name.endswith(".weight"):  # This is `sibling`, done once for all the leaves.
-            stem = name.removesuffix("weight")
-            names: Iterable[str] = map(stem.__add__, leaves)
-        else:
-            names = dict.fromkeys(sibling(name, leaf) for leaf in leaves)
-        return list(filter(None, map(self._tensors.get, names)))
+        return siblings(self._tensors, name, leaves)
 
-    def _holds_codes(self, tensor: Tensor) -> bool:
+    def _holds_codes(self, name: str, tensor: Tensor) -> bool:
         """An 8-bit tensor that is no weight and has no scale, such as a mask, is just data."""
-        name = tensor.name
         if name.endswith(_PACKED_NAMES):
             return True
         if len(tensor.shape) < 2:
@@ -91,7 +93,7 @@ class Pairing:
             if self._declaration.layer(module_of(name)) is None:
                 unreadable(f"packed into {tensor.dtype}, and no config says how (it has {name})")
             return True
-        if tensor.dtype not in _ELEMENTS:
+        if tensor.dtype not in ELEMENTS_BY_DTYPE:
             return False
         return is_weight or bool(self._siblings(name, SCALE_LEAVES))
 
@@ -102,27 +104,29 @@ class Pairing:
             raise _Fault(f"is quantized and has {has}; export it again")
         return found[0]
 
-    def _declared_layer(self, codes: Tensor) -> DeclaredLayer:
-        name = _weight_name(codes)
+    def _declared_layer(self, name: str) -> DeclaredLayer:
         if layer := self._declaration.layer(module_of(name)):
             return layer
-        # Without a config, only a single scale leaves no doubt about the format.
-        if math.prod(self._scales_of(name).shape) != 1 or self._checkpoint.config is not None:
-            raise _Fault(
-                "is quantized, but the config ignores it or gives it no scheme; correct the config"
-            )
-        element = _ELEMENTS.get(codes.dtype, INT8)
-        return DeclaredLayer(format=Format(element, ScaleLevel(PER_TENSOR)))
+        self._scales_of(name)  # If there are none, that says more.
+        raise _Fault(
+            "is quantized, but the config ignores it or gives it no scheme; correct the config"
+        )
 
-    def _pair(self, codes: Tensor, layer: DeclaredLayer) -> Weight:
-        name, format = _weight_name(codes), layer.format
+    def _pair(self, codes_name: str, codes: Tensor, layer: DeclaredLayer) -> Weight:
+        name, format = _weight_name(codes_name), layer.format
         scales = self._scales_of(name)
         suffix = self._declaration.dialect.packed_suffix if format.is_packed else ""
-        if codes.name != name + suffix:
+        if codes_name != name + suffix:
             raise _Fault(_PACKED_OTHERWISE)
         format = _with_stored_types(format, codes.dtype, scales.dtype)
         shape = layer.shape or self._shape_of(name, codes, format)
-        self._check_shapes(shape, codes, scales, format, layer)
+        is_convolution = len(shape) > 3 and shape == codes.shape and layer.shape is None
+        if is_convolution:
+            self._check_shapes(one_matrix(shape), one_matrix(shape), scales, format, layer)
+        else:
+            self._check_shapes(shape, codes.shape, scales, format, layer)
+        if isinstance(layer.quirk, RowMaxima) and scales.dtype != "F32":
+            raise _Fault(f"has {scales.dtype} maxima, which must be F32; export it again")
         parts: dict[Part, Tensor] = {"codes": codes, "scales": scales}
         if format.global_scale:
             parts["global_scale"] = self._global_scale(name, shape)
@@ -130,11 +134,10 @@ class Pairing:
                 text = "is U8, which engines read as numbers and not as the bytes of F8_E4M3"
                 self._complain(scales.name, text, fatal=False)
 
-        extras = self._siblings(name, _EXTRAS)
-        for extra in extras:
-            # Old releases wrote zero points for symmetric weights too, all of them 0.
-            if extra.name == sibling(name, "weight_zero_point") and any(extra.read()):
-                unreadable("asymmetric")
+        zero_points = self._siblings(name, _ZERO_POINTS)
+        if any(any(each.read()) for each in zero_points):  # Some tools write zeros if symmetric.
+            unreadable("asymmetric")
+        extras = self._siblings(name, _EXTRAS) + zero_points
         leaves = layer.scale_leaves or self._declaration.scale_leaves
         wanted = sibling(name, leaves[0])
         if scales.name != wanted and scales not in self._siblings(name, leaves):
@@ -142,7 +145,9 @@ class Pairing:
         if layer.static and not self._siblings(name, INPUT_SCALES):
             self._complain(name, "has static activations but no input scale", fatal=False)
         smoothing = self._smoothing(name, shape[-1]) if layer.smoothed else None
-        encoding = Encoding(format, parts, smoothing, tuple(extras))
+        encoding = Encoding(
+            format, parts, smoothing, tuple(extras), quirk=layer.quirk, is_one_matrix=is_convolution
+        )
         return Weight(name, shape, codes, encoding)
 
     def _global_scale(self, name: str, shape: Shape) -> Tensor:
@@ -170,15 +175,15 @@ class Pairing:
         return Smoothing(*vectors)
 
     def _check_shapes(
-        self, shape: Shape, codes: Tensor, scales: Tensor, format: Format, layer: DeclaredLayer
+        self, shape: Shape, codes: Shape, scales: Tensor, format: Format, layer: DeclaredLayer
     ) -> None:
         if len(shape) < 2 or min(shape) < 1:
             raise _Fault("is quantized but no matrix; export it again")
         stack, types = shape[:-2], format.part_types(*format.stored_size(shape))
-        if codes.shape != stack + types["codes"].shape:
+        if codes != stack + types["codes"].shape:
             raise _Fault("has a shape that does not fit its scheme; export it again")
         wanted = stack + types["scales"].shape
-        if scales.shape == wanted:
+        if scales.shape == wanted or (format.group == PER_TENSOR and math.prod(scales.shape) == 1):
             return
         if not same_but_for_ones(scales.shape, wanted):
             raise _Fault(
@@ -190,9 +195,8 @@ class Pairing:
             self._complain(scales.name, text, fatal=False)
 
 
-def _weight_name(codes: Tensor) -> str:
-    name = codes.name
-    return name.rpartition("_")[0] if name.endswith(_PACKED_NAMES) else name
+def _weight_name(codes: str) -> str:
+    return codes.rpartition("_")[0] if codes.endswith(_PACKED_NAMES) else codes
 
 
 @cache
@@ -202,15 +206,15 @@ def _with_stored_types(format: Format, codes_dtype: str, scales_dtype: str) -> F
         element = format.element
         if codes_dtype != (format.packing or element).dtype:
             raise _Fault(_PACKED_OTHERWISE)
-    elif codes_dtype in _ELEMENTS:
-        element = _ELEMENTS[codes_dtype]
+    elif codes_dtype in ELEMENTS_BY_DTYPE:
+        element = ELEMENTS_BY_DTYPE[codes_dtype]
     else:
         raise _Fault(_PACKED_OTHERWISE)
     if element.is_integer != format.element.is_integer:
         raise _Fault(
             f"is {codes_dtype}, but the config says {format.element.name}; correct the config"
         )
-    declared, scale_type = format.scales.type, _SCALE_TYPES.get(scales_dtype)
+    declared, scale_type = format.scales.type, SCALE_TYPES.get(scales_dtype)
     if scales_dtype == "U8" and declared.size == 1:  # Only the config can say what bytes mean.
         scale_type = declared
     # F8_E8M0 speaks for itself, and can stand for any scale but NVFP4's.

@@ -1,4 +1,4 @@
-"""AMD Quark's MXFP4 checkpoints, which fp8conv reads but does not write."""
+"""AMD Quark's checkpoints, which fp8conv reads but does not write."""
 
 import re
 from fnmatch import fnmatchcase
@@ -18,22 +18,24 @@ from fp8conv.dialects.base import (
     quant_method,
     unreadable,
 )
-from fp8conv.formats.format import FP8_PER_TENSOR, MXFP4, MXFP8, PER_ROW, Format, ScaleLevel
-from fp8conv.formats.types import E4M3
+from fp8conv.formats.format import MXFP4, MXFP8, PER_ROW, PER_TENSOR, Format, Group, ScaleLevel
+from fp8conv.formats.types import E4M3, E5M2, E8M0, F32, INT8
 from fp8conv.recipes.scheme import Scheme
 
-# By dtype, qscheme and group size. Some MXFP4 releases have their attention in FP8.
-_WEIGHTS = {
+_ELEMENTS = {"fp8_e4m3": E4M3, "fp8_e5m2": E5M2, "int8": INT8}
+# By dtype, qscheme and group size.
+_MX_WEIGHTS: dict[tuple[str, str, int | None], Format] = {
     ("fp4", "per_group", 32): MXFP4,
     ("fp8_e4m3", "per_group", 32): MXFP8,
-    ("fp8_e4m3", "per_tensor", None): FP8_PER_TENSOR,
-    ("fp8_e4m3", "per_channel", None): Format(E4M3, ScaleLevel(PER_ROW)),
 }
 _INPUTS = {
     ("fp4", "per_group", 32): MXFP4_ACTIVATIONS,
     ("fp8_e4m3", "per_group", 32): MX_ACTIVATIONS,
     ("fp8_e4m3", "per_tensor", None): ONE_FP8_SCALE,
     ("fp8_e4m3", "per_channel", None): Scheme(group="row"),
+    ("fp8_e4m3", "per_group", 128): Scheme(group=(1, 128)),
+    ("int8", "per_tensor", None): Scheme(dtype="int8", group="tensor"),
+    ("int8", "per_channel", None): Scheme(dtype="int8"),
 }
 
 
@@ -41,6 +43,10 @@ class _Tensors(Struct):
     dtype: str
     qscheme: str | None = None
     group_size: int | None = None
+    block_size: tuple[int, int] | None = None
+    ch_axis: int | None = None
+    scale_format: str | None = None
+    symmetric: bool | None = None
     is_dynamic: bool | None = None
 
     @property
@@ -64,7 +70,7 @@ class Quark(Dialect):
     name = "quark"
 
     def read(self, checkpoint: Checkpoint, quantization: Json) -> Declaration | None:
-        if quant_method(quantization) != self.name:
+        if quant_method(quantization) not in (self.name, "quark_mxfp4"):
             return None
         config = msgspec.convert(quantization, _Config)
         default, entries = _declared(config.global_quant_config), config.exclude or []
@@ -88,10 +94,21 @@ def _declared(layer: _Layer) -> DeclaredLayer | None:
         return None
     if isinstance(weight, list) or isinstance(inputs, list):
         unreadable("quantized by Quark in two stages")
-    if weight.key not in _WEIGHTS:
-        unreadable(f"Quark's {weight.dtype} {weight.qscheme}")
     return DeclaredLayer(
-        format=_WEIGHTS[weight.key],
+        format=_MX_WEIGHTS.get(weight.key) or _format(weight),
         activations=_INPUTS.get(inputs.key) if inputs else None,
         static=inputs is not None and inputs.is_dynamic is False,
+        asymmetric_activations=inputs is not None and inputs.symmetric is False,
     )
+
+
+def _format(weight: _Tensors) -> Format:
+    groups = {"per_tensor": PER_TENSOR}
+    if weight.ch_axis in (None, 0):
+        groups["per_channel"] = PER_ROW
+    if weight.block_size:
+        groups["per_block"] = Group.checked(*weight.block_size)
+    if weight.dtype not in _ELEMENTS or weight.qscheme not in groups:
+        unreadable(f"Quark's {weight.dtype} {weight.qscheme}")
+    scale_type = E8M0 if weight.scale_format == "e8m0" else F32
+    return Format(_ELEMENTS[weight.dtype], ScaleLevel(groups[weight.qscheme], scale_type))

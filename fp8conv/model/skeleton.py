@@ -40,6 +40,9 @@ def build_skeleton(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
 def model_config(checkpoint: Checkpoint) -> Any:
     if checkpoint.config is None:
         raise cannot_run(checkpoint, "it has no config.json; pass a model's folder")
+    if checkpoint.is_mistrals_own:
+        reason = "transformers does not read Mistral's own format; use the model's other release"
+        raise cannot_run(checkpoint, reason)
     model_type = str(checkpoint.config.get("model_type"))
     if model_type not in transformers.CONFIG_MAPPING:
         remedy = "upgrade transformers"

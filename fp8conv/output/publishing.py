@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from msgspec import Struct
 
-from fp8conv.checkpoint.files import CONFIG, INDEX_SUFFIX
+from fp8conv.checkpoint.files import CONFIG, INDEX_SUFFIX, MISTRAL_CONFIG
 from fp8conv.errors import Fp8convError, InputError
 from fp8conv.output.destination import SET_ASIDE, Destination
 from fp8conv.output.work_folder import JOURNAL, WorkFolder
@@ -73,7 +73,7 @@ class Publisher:
 
     def _order(self, name: str) -> int:
         """The later a file comes, the more its presence tells a loader that the rest is there."""
-        if name in (CONFIG, self._destination.single_file):
+        if name in (CONFIG, MISTRAL_CONFIG, self._destination.single_file):
             return 4
         if name == self._destination.manifest_name:
             return 3

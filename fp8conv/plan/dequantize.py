@@ -4,11 +4,10 @@ from collections import defaultdict
 
 from fp8conv.architectures.experts import SingleExpert, Stack, parse_single
 from fp8conv.architectures.families import Family
-from fp8conv.checkpoint.files import CONFIG
 from fp8conv.checkpoint.header import Output
 from fp8conv.checkpoint.source import Checkpoint
 from fp8conv.checkpoint.weights import Weight
-from fp8conv.dialects.config import with_dtype, without_quantization
+from fp8conv.dialects.config import plain_config, with_dtype
 from fp8conv.dialects.plain import PLAIN
 from fp8conv.dialects.reading import Contents
 from fp8conv.errors import InputError
@@ -31,7 +30,8 @@ def plan_dequantize(source: Checkpoint, contents: Contents, dtype: str) -> Conve
         raise InputError(f"{source} has no quantized weights, so there is nothing to dequantize")
     configs = {}
     if source.config is not None:
-        configs[CONFIG] = with_dtype(without_quantization(source.config), CONFIG_DTYPES[dtype])
+        config = plain_config(source.config, contents.weights)
+        configs[source.config_name] = with_dtype(config, CONFIG_DTYPES[dtype])
     jobs = plain_jobs(contents.weights, Family(source.config), dtype.upper())
     return Conversion(
         operation="dequantize", dialect=PLAIN, jobs=jobs, configs=configs, dtype=dtype

@@ -8,7 +8,7 @@ from fp8conv.architectures.parallel import tensor_parallel_sizes
 from fp8conv.checkpoint.files import CONFIG
 from fp8conv.checkpoint.side_files import SENTENCE_MODULES
 from fp8conv.checkpoint.source import Checkpoint
-from fp8conv.dialects.config import without_quantization
+from fp8conv.dialects.config import plain_config
 from fp8conv.dialects.plain import PLAIN
 from fp8conv.dialects.raw import RAW
 from fp8conv.dialects.reading import Contents
@@ -38,7 +38,7 @@ def plan_quantize(
 ) -> Conversion:
     """Without statistics, each scale that needs them is 1, which does for a dry run."""
     family, weights, is_auto = Family(source.config), contents.weights, recipe.target == AUTO
-    recipe = replace(recipe, target=named_target(weights, family, recipe))
+    recipe = replace(recipe, target=named_target(source, weights, family, recipe))
     target = target_to_follow(source, recipe)
     if recipe.output == "quantized":
         target.require_loadable(source, single_file)
@@ -62,11 +62,12 @@ def plan_quantize(
     for values in kv.values.values():
         builder.side_inputs.add_to_checksum(as_float32(*values))
 
+    config = None if source.config is None else plain_config(source.config, weights)
     conversion = Conversion(
         operation="quantize",
         dialect=PLAIN,
         jobs=jobs + kv.jobs(target),
-        configs={} if source.config is None else {CONFIG: without_quantization(source.config)},
+        configs={} if config is None else {source.config_name: config},
         recipe=recipe,
         notes=[_REQUANTIZED] if contents.quantized else [],
         carried=kv.carried,
@@ -85,8 +86,9 @@ def plan_quantize(
         if is_auto and target.name in WHY_CHOSEN:
             conversion.notes.append(WHY_CHOSEN[target.name])
         conversion.notes += target.notes(layers)
-        if conversion.configs:
-            conversion.configs = target.configs(conversion.configs[CONFIG], layers)
+        if config is not None:
+            conversion.configs = target.configs(config, layers)
+            conversion.configs[source.config_name] = conversion.configs.pop(CONFIG)
         if target.for_engines:
             conversion.tensor_parallel = tensor_parallel_sizes(layer_kinds(decisions), family)
     return conversion

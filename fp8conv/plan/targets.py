@@ -8,6 +8,7 @@ from fp8conv.dialects import TARGETS
 from fp8conv.dialects.base import Target
 from fp8conv.dialects.compressed_tensors import CompressedTensors
 from fp8conv.dialects.gpt_oss import GptOss
+from fp8conv.dialects.mistral import Mistral
 from fp8conv.dialects.modelopt import ModelOpt
 from fp8conv.dialects.raw import RAW
 from fp8conv.plan.selection import requested_decisions, unsupported_reason
@@ -19,8 +20,12 @@ WHY_CHOSEN = {
 }
 
 
-def named_target(weights: dict[str, Weight], family: Family, recipe: Recipe) -> str:
+def named_target(
+    source: Checkpoint, weights: dict[str, Weight], family: Family, recipe: Recipe
+) -> str:
     """The recipe's target, or what `auto` means for this model."""
+    if source.is_mistrals_own and (recipe.target == AUTO or TARGETS[recipe.target].for_engines):
+        return Mistral.name  # vLLM would misread such a model in the engines' other dialects.
     if recipe.target != AUTO:
         return recipe.target
     if family.has_interleaved_experts and recipe.scheme.format.is_mxfp4:

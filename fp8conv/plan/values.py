@@ -1,10 +1,13 @@
 """Where a matrix's values come from. Each kind knows its size and which bytes it reads."""
 
+import math
+
 from msgspec import Struct
 from msgspec.structs import replace
 
 from fp8conv.checkpoint.header import BITS, Tensor, TensorRange
-from fp8conv.checkpoint.weights import Encoding, Smoothing, Weight
+from fp8conv.checkpoint.weights import Encoding, Slabs, Smoothing, Weight, WordsDownColumns
+from fp8conv.errors import InputError
 from fp8conv.formats.format import Format, Part
 
 
@@ -43,9 +46,13 @@ class Decoded(_Matrix, frozen=True):
 
     @property
     def row_step(self) -> int:
-        return self.encoding.format.row_step
+        step = self.encoding.format.row_step
+        return math.lcm(step, 4) if isinstance(self.encoding.quirk, WordsDownColumns) else step
 
     def part_ranges(self, rows: range) -> dict[Part, TensorRange]:
+        """Slabs have no single range in any part."""
+        if isinstance(self.encoding.quirk, Slabs):
+            return {}
         ranges = self.encoding.format.byte_ranges(rows, self.cols)
         return {
             part: TensorRange(tensor, ranges[part].start, ranges[part].size)
@@ -114,7 +121,11 @@ def as_format_stores(matrices: tuple[Values, ...], format: Format) -> tuple[Valu
     if not format.transposed:
         return matrices
     whole = [matrix for matrix in matrices if not isinstance(matrix, RowSlice | Smoothed)]
-    assert len(whole) == len(matrices)
+    if len(whole) < len(matrices):
+        raise InputError(
+            "experts that are stored by columns cannot be compared with stacked ones; dequantize "
+            "them, and verify the result"
+        )
     return tuple(map(transposed, whole))
 
 

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Iterator
 
+from msgspec.structs import replace
+
 from fp8conv.architectures import experts
 from fp8conv.architectures.families import Family
 from fp8conv.architectures.names import LM_HEAD
@@ -132,6 +134,8 @@ class Comparison:
 
     def _measure_codes(self, derived: Derived, weight: Weight, encoding: Encoding) -> list[Item]:
         format, recorded = encoding.format, self._recorded_scheme(weight)
+        if encoding.is_one_matrix and isinstance(derived.origin, Weight):
+            derived = replace(derived, origin=derived.origin.as_one_matrix())
         expected = as_format_stores(derived.matrices, format)
         if encoding.smoothing:
             expected = tuple(smoothed(matrix, encoding.smoothing) for matrix in expected)

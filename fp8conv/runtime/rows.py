@@ -44,6 +44,10 @@ def read_rows(
 
 
 def read_parts(lane: Lane, values: Decoded, rows: range, checksums: Checksums) -> Addresses:
+    if values.encoding.quirk:
+        from fp8conv.runtime.quirks import read_quirky_parts  # numpy is slow to import.
+
+        return read_quirky_parts(lane, values, rows, checksums)
     ranges = values.part_ranges(rows).items()
     return {part: lane.upload(lane.read(each, checksums), each.size) for part, each in ranges}
 

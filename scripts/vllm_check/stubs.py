@@ -113,7 +113,8 @@ def _stub_gpu_libraries() -> None:
     sys.meta_path.insert(0, _GpuLibraries())
     cuda: Any = torch.cuda
     cuda.Event = cuda.Stream = MagicMock
-    torch.ops._C.gelu_quick = MagicMock()
+    operators: Any = torch.ops._C
+    operators.gelu_quick = MagicMock()
     kernels: Any = importlib.import_module("vllm.models.minimax_m3.nvidia.ops")
     kernels.dense_gemm1_mxfp8.can_fuse_gemm1.return_value = False
 

@@ -26,7 +26,8 @@ def affects_loading(checkpoint: Checkpoint, name: str) -> bool:
         return False
     if is_weights(name) or name in ("adapter_config.json", *(QUANTIZATION_FILES - {"recipe.yaml"})):
         return True
-    if name == checkpoint.single_file or name in checkpoint.needed_files.names:
+    own = (checkpoint.single_file, checkpoint.config_name)
+    if name in own or name in checkpoint.needed_files.names:
         return True
     # What is missing can no longer be found among the needed files, so go by its name.
     missing = name not in checkpoint.files and not never_needed(name)

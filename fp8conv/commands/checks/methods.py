@@ -10,6 +10,7 @@ _RECIPE = "recipe.yaml"  # llm-compressor writes the steps that it took there.
 _MAX_RECIPE_BYTES = 1 << 20
 _ADJUSTING = re.compile(
     r"(GPTQ|AutoRound|SparseGPT)Modifier|observer\W+\w*(mse|imatrix)|actorder\W+(weight|static)"
+    r"|quant_method\W+(gptq|auto-round)"
 )
 _RESCALING = re.compile(r"(SmoothQuant|AWQ|LogarithmicEqualization|SpinQuant)Modifier")
 
