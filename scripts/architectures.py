@@ -65,12 +65,17 @@ def configs_in(config: Any) -> Iterator[Any]:
             yield from configs_in(part)
 
 
-def skeleton(model_type: str, model_class: Any = None, max_experts: float = 8) -> Any:
-    """The model on the meta device, or None if its default config does not build one."""
+def skeleton(
+    model_type: str,
+    model_class: Any = None,
+    max_experts: float = 8,
+    settings: dict[str, Any] | None = None,
+) -> Any:
+    """The model on the meta device, or None if its config does not build one."""
     offline = patch("huggingface_hub.constants.HF_HUB_OFFLINE", True)  # Some configs name others.
     try:
         with offline, warnings.catch_warnings(action="ignore"), torch.device("meta"):
-            settings = copy.deepcopy(_SETTINGS.get(model_type, {}))
+            settings = copy.deepcopy(settings or _SETTINGS.get(model_type, {}))
             config = transformers.AutoConfig.for_model(model_type, **settings)
             for part in configs_in(config):
                 for key in ("num_experts", "num_local_experts", "n_routed_experts"):

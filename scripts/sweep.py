@@ -1,12 +1,16 @@
-"""How much of each architecture's repeated layers the default recipe quantizes: sweep.py.
+"""How much of each architecture the default recipe quantizes: sweep.py [CONFIG]...
 
 It takes every causal and image-to-text model of transformers and every denoiser of diffusers that
-builds from its default config. It lists those that are refused, or stay under nine tenths.
+builds from its default config. It lists those that are refused, or stay under nine tenths. Given
+config.json files, it takes those models instead.
 """
 
 import contextlib
+import json
 import math
+import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import diffusers
@@ -18,6 +22,7 @@ from fp8conv import InputError
 from fp8conv.architectures.families import Family
 from fp8conv.checkpoint.weights import Weight
 from fp8conv.dialects import TARGETS
+from fp8conv.dialects.config import without_quantization
 from fp8conv.plan.coverage import count_values, repeated_matrices
 from fp8conv.plan.selection import select
 from fp8conv.recipes.recipe import Recipe
@@ -47,8 +52,22 @@ def language_models() -> Iterator[tuple[str, float | str]]:
     classes = {(kind, *classes_of(kind, [table])[:1]) for table in TABLES for kind in table}
     for kind, *model_class in sorted(classes, key=str):
         if model_class and (model := skeleton(kind, model_class[0], math.inf)) is not None:
-            weights = headers_of({name: each.tensor for name, each in saved_tensors(model).items()})
-            yield type(model).__name__, quantized_share(weights, saved_config(model), FOR_LANGUAGE)
+            yield type(model).__name__, language_share(model)
+
+
+def published_models(files: list[str]) -> Iterator[tuple[str, float | str]]:
+    for file in files:
+        settings = without_quantization(json.loads(Path(file).read_bytes()))
+        kind = settings.pop("model_type", "")
+        if (model := skeleton(kind, None, math.inf, settings)) is None:
+            print(f"{file}: transformers does not build it")
+        else:
+            yield file, language_share(model)
+
+
+def language_share(model: Any) -> float | str:
+    weights = headers_of({name: each.tensor for name, each in saved_tensors(model).items()})
+    return quantized_share(weights, saved_config(model), FOR_LANGUAGE)
 
 
 def denoiser_skeletons() -> Iterator[Any]:
@@ -77,7 +96,14 @@ def report(title: str, results: list[tuple[str, float | str]]) -> None:
     )
 
 
-if __name__ == "__main__":
+def main(files: list[str]) -> None:
+    if files:
+        report("published", list(published_models(files)))
+        return
     report("transformers", list(language_models()))
     denoisers = denoiser_skeletons()
     report("diffusers", [(type(model).__name__, denoiser_share(model)) for model in denoisers])
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -3,7 +3,7 @@
 import torch
 from checkpoints import load, write_json
 from safetensors.torch import save_file
-from tiny_models import save_tiny
+from tiny_models import MLA, save_tiny
 
 PARAMS = {"dim": 256, "n_layers": 2, "head_dim": 128, "hidden_dim": 384, "n_heads": 2}
 PARAMS |= {"n_kv_heads": 2, "norm_eps": 1e-5, "vocab_size": 320, "rope_theta": 1e4}
@@ -19,20 +19,13 @@ OWN_NAMES = {
 
 
 def save_mistral(folder, keep_other_form=False):
-    tensors = {}
-    for name, x in load(save_tiny("MistralForCausalLM", folder)).items():
+    tensors = load(save_tiny("MistralForCausalLM", folder))
+    for name, x in tensors.items():
         if name.endswith(("q_proj.weight", "k_proj.weight")):  # A rotation's pairs are neighbours.
-            x = x.view(2, 2, 64, 256).transpose(1, 2).reshape(256, 256)
-        for usual, own in OWN_NAMES.items():
-            name = name.replace(usual, own)
-        tensors[name] = x
+            tensors[name] = x.view(2, 2, 64, 256).transpose(1, 2).reshape(256, 256)
     if not keep_other_form:
-        for name in ("model.safetensors", "config.json", "generation_config.json"):
-            (folder / name).unlink()
-    save_file(tensors, folder / "consolidated.safetensors")
-    write_json(folder / "params.json", PARAMS)
-    write_json(folder / "tekken.json", {})
-    return folder
+        _remove_other_form(folder)
+    return _save(folder, tensors, OWN_NAMES, PARAMS)
 
 
 def save_mistrals_fp8(folder):
@@ -46,4 +39,36 @@ def save_mistrals_fp8(folder):
     save_file(tensors, folder / "consolidated.safetensors")
     quantization = {"qformat_weight": "fp8_e4m3", "qscheme_act": "TENSOR"}
     write_json(folder / "params.json", PARAMS | {"quantization": quantization})
+    return folder
+
+
+def save_mistral_large(folder):
+    """Mistral Large 3 is DeepSeek-V3 under other names."""
+    names = {f"self_attn.{x}_proj": f"attention.w{x}" for x in ("q_a", "q_b", "kv_b")}
+    names["self_attn.kv_a_proj_with_mqa"] = "attention.wkv_a_with_mqa"
+    names |= {f"self_attn.{x}_a_layernorm": f"attention.{x}_a_norm" for x in ("q", "kv")}
+    names |= {"mlp.gate.": "gate.", "mlp.experts": "experts", "mlp.shared_": "shared_"}
+    names |= OWN_NAMES | {"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
+    tensors = load(save_tiny("DeepseekV3ForCausalLM", folder))
+    del tensors["model.layers.1.mlp.gate.e_score_correction_bias"]
+    moe = {"num_experts": 4, "num_experts_per_tok": 2, "expert_hidden_dim": 128, "route_every_n": 1}
+    moe |= {"num_shared_experts": 1, "first_k_dense_replace": 1, "routed_scale": 1.0}
+    moe |= {"num_expert_groups": 1, "num_expert_groups_per_tok": 1}
+    params = PARAMS | {key: MLA[key] for key in MLA if key.endswith(("_rank", "_head_dim"))}
+    scaling = {"original_max_position_embeddings": 8192, "beta": 0.1}
+    _remove_other_form(folder)
+    return _save(folder, tensors, names, params | {"moe": moe, "llama_4_scaling": scaling})
+
+
+def _remove_other_form(folder):
+    for name in ("model.safetensors", "config.json", "generation_config.json"):
+        (folder / name).unlink()
+
+
+def _save(folder, tensors, names, params):
+    for usual, own in names.items():
+        tensors = {name.replace(usual, own): x for name, x in tensors.items()}
+    save_file(tensors, folder / "consolidated.safetensors")
+    write_json(folder / "params.json", params)
+    write_json(folder / "tekken.json", {})
     return folder

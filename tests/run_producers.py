@@ -125,5 +125,14 @@ def decoded_gptq(tensors):
         yield f"{module}.weight", layer(torch.eye(4 * words)).T.float()
 
 
+def with_modelopt():
+    from run_modelopt import export  # It comes last, as importing it changes how models load.
+
+    export(
+        save_tiny("Llama4ForCausalLM", FOLDER / "llama4"), FOLDER / "modelopt", "FP8_DEFAULT_CFG"
+    )
+
+
 for produce in (with_torchao, with_bitsandbytes, with_quanto, with_sdnq, with_auto_round):
     produce()
+with_modelopt()

@@ -56,6 +56,15 @@ def test_what_a_library_saves_decodes_as_in_that_library(tmp_path, produced, nam
     assert relative_error(model, tmp_path / "ours", source) < 0.2
 
 
+@pytest.mark.xdist_group("producers")
+def test_modelopts_stacked_experts_come_back(tmp_path, produced):
+    theirs, source = produced / "modelopt", produced / "llama4"
+    assert load(theirs)["model.layers.0.feed_forward.experts.down_proj"].dtype == FP8
+    assert fp8conv.verify(theirs, source).problems == []
+    fp8conv.dequantize(theirs, tmp_path / "back")
+    assert 0 < relative_error("Llama4ForCausalLM", tmp_path / "back", source) < 0.2
+
+
 def test_gptqs_words_and_negative_scales_decode_exactly(tmp_path, device, small_stripes):
     codes, scales = codes_and_scales((256, 96), (4, 96), torch.int8)
     scales = (scales * weights(4, 96, seed=5).sign()).half()

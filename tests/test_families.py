@@ -17,7 +17,7 @@ from fp8conv.architectures.roles import Role
 
 CLOSE = 0.3  # One scale too many or too few gives over 1.
 STATIC = {"scheme": {"group": "tensor"}, "activations": "static"}
-ONLY_DEQUANTIZED = ("Granite", "Step", "Aria", "HYV4", "Mistral4", "Hrm")
+ONLY_DEQUANTIZED = ("Granite", "Step", "Aria", "HYV4", "Mistral4", "Hrm", "Zaya")
 
 
 @pytest.mark.parametrize("name", MORE_MODELS)
@@ -74,6 +74,11 @@ def test_a_dialect_that_vllm_would_misread_for_a_family_is_refused(tmp_path):
     source = save_tiny("MiniMaxM3SparseForConditionalGeneration", tmp_path / "in")
     with pytest.raises(InputError, match="renames their weight_scale_inv; use --target compr"):
         fp8conv.quantize(source, tmp_path / "out", "fp8-block")
+
+
+def test_stacks_that_must_stay_stacked_refuse_a_scheme_that_cannot(tmp_path):
+    with pytest.raises(InputError, match=r"only as a stack.*use -r fp8-channel"):
+        fp8conv.quantize(save_tiny("ZayaForCausalLM", tmp_path / "in"), tmp_path / "out", "nvfp4")
 
 
 def test_every_denoiser_is_quantized_in_its_linear_layers_and_in_no_others():

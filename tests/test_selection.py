@@ -269,7 +269,7 @@ def test_what_a_target_cannot_express_names_one_that_can(convert, config, fields
 
 
 @pytest.mark.parametrize(
-    ("model_type", "reason"), [("gpt_oss", "interleaved"), ("new_moe", "no loader is known")]
+    ("model_type", "reason"), [("gpt_oss", "interleaved"), ("new_moe", "does not know")]
 )
 def test_stacks_that_no_loader_takes_are_kept_only_by_a_rule(tmp_path, convert, model_type, reason):
     model = {"config": STACKED | {"model_type": model_type}, "base": model_tensors(STACKED)}

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from checkpoints import load, read_json, recipe_file, save
-from mistral import save_mistral, save_mistrals_fp8
+from mistral import save_mistral, save_mistral_large, save_mistrals_fp8
 from safetensors.torch import load_file
 from tensors import assert_same_bytes
 from tiny_models import save_tiny
@@ -26,7 +26,7 @@ FAMILIES = [
     *("MiniMaxM2ForCausalLM", "MiniMaxM3SparseForConditionalGeneration", "Mistral4ForCausalLM"),
     *("MixtralForCausalLM", "NemotronHForCausalLM", "Qwen3ForCausalLM", "Qwen3MoeForCausalLM"),
     *("Qwen3_5ForConditionalGeneration", "Qwen3_5MoeForCausalLM"),
-    "Step3p7ForConditionalGeneration",
+    *("Step3p7ForConditionalGeneration", "ZayaForCausalLM"),
 ]
 RECIPES = ["fp8-channel", "fp8-tensor", "fp8-block", "mxfp8", "int8", "nvfp4", "mxfp4"]
 MX = {"group": [1, 32], "scale": "e8m0"}
@@ -108,6 +108,8 @@ def with_a_first_layer_apart(tmp_path, source):
 def test_outputs_load_whole(tmp_path, name):
     source = save_as_released(name, tmp_path / "in")
     recipes = {recipe: recipe for recipe in RECIPES} | with_a_first_layer_apart(tmp_path, source)
+    if name.startswith("Zaya"):  # These are refused for its stacks.
+        del recipes["fp8-tensor"], recipes["nvfp4"], recipes["mxfp4"]
     for label, recipe in recipes.items():
         target = None
         if "block" in label and name.startswith("MiniMaxM3"):  # Target deepseek refuses it.
@@ -122,10 +124,11 @@ def test_gpt_oss_loads_whole(tmp_path):
     assert_all_load(source, [tmp_path / "out"])
 
 
-def test_mistrals_own_format_loads_whole(tmp_path):
-    source = save_mistral(tmp_path / "in")
+@pytest.mark.parametrize("save_source", [save_mistral, save_mistral_large])
+def test_mistrals_own_format_loads_whole(tmp_path, save_source):
+    source = save_source(tmp_path / "in")
     recipes = {recipe: recipe for recipe in RECIPES} | with_a_first_layer_apart(tmp_path, source)
-    recipes["static"] = recipe_file(tmp_path, activations={"static": 1})
+    recipes["static"] = recipe_file(tmp_path, scheme={"group": "tensor"}, activations={"static": 1})
     for label, recipe in recipes.items():
         fp8conv.quantize(source, tmp_path / label, recipe, sync=False)
     theirs = save_mistrals_fp8(tmp_path / "theirs")

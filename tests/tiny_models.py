@@ -277,6 +277,7 @@ MORE_MODELS = {
         "vision_config": VISION | {"output_dim": None},
     },
     "AriaTextForCausalLM": HEAD | {"moe_num_experts": 4, "moe_topk": 4},
+    "ZayaForCausalLM": HEAD | {"num_experts": 4, "moe_intermediate_size": 128},
     "HYV4ForCausalLM": DSA,
     "Mistral4ForCausalLM": MLA | {"qk_nope_head_dim": 64},
     "OlmoHybridForCausalLM": TEXT | HYBRID | {"linear_allow_neg_eigval": False},

@@ -60,6 +60,7 @@ class _Table(Struct, forbid_unknown_fields=True):
     mostly_split: frozenset[str]
     stacked: dict[str, frozenset[str]]
     stack_names: dict[str, frozenset[str]]
+    stays_stacked: frozenset[str]
     always_split: frozenset[str]
     never_split: frozenset[str]
     needs_expert_dtype: frozenset[str]
@@ -85,6 +86,7 @@ class Family:
         namings = (naming for naming, users in known.stack_names.items() if users & types)
         self.stack_naming = experts.NAMINGS[next(namings, "usual")]
         self.has_interleaved_experts = "interleaved" in self.stack_forms
+        self.stays_stacked = bool(known.stays_stacked & types)
         self.always_split = bool(known.always_split & types)
         self.never_split = bool(known.never_split & types)
         self.needs_expert_dtype = bool(known.needs_expert_dtype & types)

@@ -50,6 +50,7 @@ linear_in:
   xlnet: [ff.layer_1, ff.layer_2]
   xlstm: [proj_up, proj_up_gate, proj_down, ogate_preact]
   zamba: [layers.#.linear]
+  zaya: [v_proj_current, v_proj_delayed]
 
 embeddings: [embed_tokens, embed_tokens_per_layer, word_embeddings, wte, wpe, shared, tok_embeddings,
   embed_in, embed, embeddings, embedding, token_embedding, position_embedding, position_embeddings,
@@ -126,6 +127,7 @@ fused_in:
   qwen4_text: *qwen4
   ricursive: [[q_proj, k_proj, v_proj, g_proj]]
   step5: [[q_proj, k_proj, v_proj, g_proj, sparse_indexer_q, sparse_indexer_k, sparse_indexer_z]]
+  zaya: [[q_proj, k_proj, v_proj, v_proj_current, v_proj_delayed]]
 
 # Tensor parallelism cuts most weights by rows. It cuts these by columns, or not at all.
 split_by_columns: [o_proj, out_proj, wo, Wo, o, out_lin, attn_out, down_proj, w2, fc2, dense_4h_to_h,
@@ -147,7 +149,7 @@ only_groups:
     names: [index_q_proj, index_k_proj]
     groups: [row, 1x32, 1x64, 1x128, 128x128]
   - reason: engines run it as a batch of matrices, with 128x128 scales only
-    families: [deepseek_v4, deepseek_v41]
+    families: [deepseek_ref, deepseek_v4, deepseek_v41]
     names: [wo_a]
     groups: [128x128]
 
@@ -165,6 +167,7 @@ vllm_names:
   lfm2: &lfm2 {'\.conv\.': .short_conv.}
   lfm2_moe: *lfm2
   minimax_m2: {'\.block_sparse_moe\.': .mlp.}
+  zaya: {'\.qkv_proj\.\w+$': .qkv_proj.proj}
 # Why vLLM would misread these families under `quant_method: fp8`.
 not_as_deepseek:
   minimax_m3: &renames_scales it renames their weight_scale_inv
@@ -220,9 +223,11 @@ stacked:
     granitemoehybrid, granitemoeshared, hunyuan_v1_moe, hy_v3, hy_v4, hy_v4_vl_text, laguna, lara_mini,
     mellum, mimo_v2_flash, minimax_m3_vl_text, mistral4, olmoe, qwen2_moe, qwen3_5_moe,
     qwen3_5_moe_text, qwen3_moe, qwen3_next, qwen3_omni_moe_text, qwen3_vl_moe, qwen3_vl_moe_text,
-    qwen4_exp_text, qwen4_moe_text, solar_open, step3p5, step3p7]
+    qwen4_exp_text, qwen4_moe_text, solar_open, step3p5, step3p7, zaya]
   transposed: [aria, aria_text, llama4, llama4_text, qwen3_vl_moe, qwen3_vl_moe_text]
   interleaved: [gpt_oss]
+# vLLM takes these families' experts only as stacks, each with `.weight_scale` after its module.
+stays_stacked: [zaya]
 # Those whose stacks have other names than the usual two. experts.py has the names.
 stack_names:
   aria: [aria, aria_text]

@@ -64,7 +64,7 @@ class Role(Enum):
         moved=False,
     )
     OTHER_STACK = _Traits(
-        "stacked experts in a layout that no loader is known to take quantized", moved=False
+        "stacked experts in a layout whose quantized form fp8conv does not know", moved=False
     )
 
     NOT_A_MATRIX = _Traits(

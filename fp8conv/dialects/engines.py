@@ -108,6 +108,8 @@ class EngineTarget(Target):
         modules = (module for modules in layers.quantized.values() for module in modules)
         if any(map(layers.family.is_split_on_loading, modules)):
             return _LOSES_SCALES
+        if layers.family.stays_stacked and expert_schemes(layers):
+            return _NOT_FOR_TRANSFORMERS
         return _NOT_FOR_TRANSFORMERS if self.transformers_loses_experts(layers) else None
 
     def transformers_loses_experts(self, layers: Layers) -> bool:

@@ -57,6 +57,7 @@ _ALGORITHMS = _WRITTEN | {
     "FP8_BLOCK_SCALES": DeclaredLayer(
         format=Format(E4M3, ScaleLevel(BLOCK)), scale_leaves=("weight_scale", "weight_scale_inv")
     ),
+    "W8A16": DeclaredLayer(format=Format(INT8, ScaleLevel(PER_ROW))),
     "W8A16_FP8": DeclaredLayer(format=FP8_PER_TENSOR),
 }
 _NOT_FOR_TRANSFORMERS = (

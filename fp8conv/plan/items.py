@@ -5,13 +5,14 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from fp8conv.architectures.roles import Role
 from fp8conv.checkpoint.floats import Floats
-from fp8conv.checkpoint.header import Output
+from fp8conv.checkpoint.header import Output, Shape
 from fp8conv.checkpoint.weights import module_of, sibling
 from fp8conv.dialects.base import Target
 from fp8conv.dialects.raw import COLUMNWISE_SUFFIX, RAW
 from fp8conv.errors import InputError
-from fp8conv.formats.format import Format
+from fp8conv.formats.format import Format, Part
 from fp8conv.formats.method import Fixed, FromFile, Method
 from fp8conv.plan.decisions import Decision
 from fp8conv.plan.jobs import Item, Job, cast, plain_job
@@ -123,7 +124,7 @@ class JobBuilder:
             del outputs["codes"]
             return Item(name, shape, (Encode(matrices, format, method, shared, outputs),), scheme)
 
-        outputs, activations = self._target.outputs(name, shape, format), self._recipe.activations
+        outputs, activations = self._outputs(name, shape, format), self._recipe.activations
         operations: list[Operation] = [Encode(matrices, format, method, shared, outputs)]
         for constant in self._target.constants(name, shape, format, activations):
             operations.append(Constant(constant.data, constant.output))
@@ -139,6 +140,18 @@ class JobBuilder:
             self.side_inputs.add_to_checksum(constant.data)
             operations.append(Constant(constant.data, constant.output))
         return Item(name, shape, tuple(operations), scheme, input_scale=input_scale)
+
+    def _outputs(self, name: str, shape: Shape, format: Format) -> dict[Part, Output]:
+        outputs, target = self._target.outputs(name, shape, format), self._target
+        if len(shape) == 2 or not target.for_engines or target.quantizes is not Role.LINEAR:
+            return outputs
+        if format.is_packed or format.group.is_whole_tensor or is_static(self._recipe.activations):
+            raise InputError(
+                f"vLLM takes {name} only as a stack, which can be written in FP8 or INT8 with "
+                "dynamic activations and scales for rows or groups; use -r fp8-channel"
+            )
+        scales = replace(outputs["scales"], name=f"{module_of(name)}.{target.scale_leaf}")
+        return outputs | {"scales": scales}
 
     def _input_scale(self, derived: Derived, format: Format) -> float:
         activations = self._recipe.activations

@@ -16,6 +16,8 @@ from fp8conv.recipes.scheme import Scheme
 
 def splits_stacks(decisions: list[Decision], family: Family) -> bool:
     """Loaders take one form for all of a model's experts, so kept stacks are split as well."""
+    if family.stays_stacked:
+        return False
     return family.always_split or any(d.is_stack and d.scheme for d in decisions)
 
 
