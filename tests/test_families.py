@@ -43,6 +43,13 @@ def test_stacks_under_other_names_can_be_fitted(tmp_path, name):
     assert 0 < verdict.logits.kl < 0.01
 
 
+@pytest.mark.parametrize("name", ["GraniteMoeForCausalLM", "Gemma4ForCausalLM"])
+def test_with_its_experts_kept_transformers_loads_it_as_it_is(tmp_path, name):
+    source, rules = save_tiny(name, tmp_path / "in"), [{"match": "**.experts.**", "keep": True}]
+    fp8conv.quantize(source, tmp_path / "out", recipe_file(tmp_path, rules=rules))
+    assert 0 < relative_error(name, tmp_path / "out", source) < CLOSE
+
+
 def test_gpt_oss_is_sent_to_mxfp4_unless_a_rule_keeps_its_experts(tmp_path):
     name, rules = "GptOssForCausalLM", [{"match": "**.experts.**", "keep": True}]
     source = save_tiny(name, tmp_path / "in")

@@ -28,7 +28,12 @@ FAMILIES = [
     *("Qwen3_5ForConditionalGeneration", "Qwen3_5MoeForCausalLM"),
     *("Step3p7ForConditionalGeneration", "ZayaForCausalLM"),
 ]
-RECIPES = ["fp8-channel", "fp8-tensor", "fp8-block", "mxfp8", "int8", "nvfp4", "mxfp4"]
+RECIPES = ["fp8-channel", "fp8-tensor", "fp8-block", "fp8-block-ue8m0", "mxfp8", "int8"]
+RECIPES += ["int8-weight-only", "nvfp4", "nvfp4-experts", "mxfp4"]
+# The refusals that docs/engines.md lists, and that of nvfp4-experts for a dense model.
+REFUSALS = (
+    "only as a stack|misread models of this family|misorder the rows|experts.* matches nothing"
+)
 MX = {"group": [1, 32], "scale": "e8m0"}
 # Where transformers saves a model otherwise than its maker released it: settings, and renames.
 AS_RELEASED = {
@@ -89,8 +94,21 @@ def assert_all_load(source, outputs):
         assert set(result["modules"].values()) > {"unquantized"}
 
 
-def with_a_first_layer_apart(tmp_path, source):
-    """Recipes for each dialect that make vLLM find single layers by their names."""
+def converted_in_every_way(tmp_path, source):
+    recipes = {recipe: recipe for recipe in RECIPES} | own_recipes(tmp_path, source)
+    outputs = []
+    for label, recipe in recipes.items():
+        try:
+            fp8conv.quantize(source, tmp_path / label, recipe, sync=False)
+            outputs.append(tmp_path / label)
+        except fp8conv.InputError as error:
+            assert re.search(REFUSALS, str(error))
+    assert len(outputs) >= 9
+    return outputs
+
+
+def own_recipes(tmp_path, source):
+    """Most of these make vLLM find a single layer by its name, in each dialect."""
     planned = fp8conv.quantize(source, tmp_path / "planned", dry_run=True).tensors
     first = min(name for name, entry in planned.items() if entry.scheme)
     layer = re.match(r".*?\.\d+\.", first)[0] + "**"
@@ -99,6 +117,7 @@ def with_a_first_layer_apart(tmp_path, source):
         "kept": {"rules": kept},
         "kept-block": {"target": "deepseek", "scheme": {"group": [128, 128]}, "rules": kept},
         "kept-modelopt": {"target": "modelopt", "scheme": MX, "rules": kept},
+        "static": {"scheme": {"group": "tensor"}, "activations": {"static": 1}},
         "mixed": {"rules": [{"match": layer, "scheme": MX}]},
     }
     return {label: recipe_file(tmp_path, **each) for label, each in fields.items()}
@@ -107,15 +126,7 @@ def with_a_first_layer_apart(tmp_path, source):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_outputs_load_whole(tmp_path, name):
     source = save_as_released(name, tmp_path / "in")
-    recipes = {recipe: recipe for recipe in RECIPES} | with_a_first_layer_apart(tmp_path, source)
-    if name.startswith("Zaya"):  # These are refused for its stacks.
-        del recipes["fp8-tensor"], recipes["nvfp4"], recipes["mxfp4"]
-    for label, recipe in recipes.items():
-        target = None
-        if "block" in label and name.startswith("MiniMaxM3"):  # Target deepseek refuses it.
-            target = "compressed-tensors"
-        fp8conv.quantize(source, tmp_path / label, recipe, target=target, sync=False)
-    assert_all_load(source, [tmp_path / label for label in recipes])
+    assert_all_load(source, converted_in_every_way(tmp_path, source))
 
 
 def test_gpt_oss_loads_whole(tmp_path):
@@ -127,12 +138,8 @@ def test_gpt_oss_loads_whole(tmp_path):
 @pytest.mark.parametrize("save_source", [save_mistral, save_mistral_large])
 def test_mistrals_own_format_loads_whole(tmp_path, save_source):
     source = save_source(tmp_path / "in")
-    recipes = {recipe: recipe for recipe in RECIPES} | with_a_first_layer_apart(tmp_path, source)
-    recipes["static"] = recipe_file(tmp_path, scheme={"group": "tensor"}, activations={"static": 1})
-    for label, recipe in recipes.items():
-        fp8conv.quantize(source, tmp_path / label, recipe, sync=False)
     theirs = save_mistrals_fp8(tmp_path / "theirs")
-    assert_all_load(source, [theirs, *(tmp_path / label for label in recipes)])
+    assert_all_load(source, [theirs, *converted_in_every_way(tmp_path, source)])
 
 
 @pytest.mark.parametrize("recipe", ["fp8-channel", "fp8-block"])

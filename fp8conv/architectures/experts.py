@@ -56,6 +56,13 @@ def experts_module(name: str) -> str | None:
     return f"{layer}.experts" if found and _EXPERT_NUMBER.match(rest) else None
 
 
+def with_usual_leaf(module: str) -> str:
+    """SGLang, and vLLM for some families, ask for an expert's layers only under these names."""
+    parent, _, leaf = module.rpartition(".")
+    usual = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
+    return f"{parent}.{usual.get(leaf, leaf)}"
+
+
 def parse_single(name: str) -> SingleExpert | None:
     match = _SINGLE.fullmatch(name) if is_expert(name) else None
     return SingleExpert(match[1], int(match[2]), match[3]) if match else None

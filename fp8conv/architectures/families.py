@@ -142,12 +142,13 @@ class Family:
         """Whether transformers splits or merges a layer, and so would lose its scales."""
         return bool(self._split) and not self._split.isdisjoint(tails_of(fold(module)))
 
-    def with_vllm_names(self, modules: list[str]) -> list[str]:
-        """The modules, and any other names that vLLM has for them. It asks only for expert 0."""
-        if not self._vllm_names:
-            return modules
-        asked = (m for m in modules if ".experts.0." in m or not experts.experts_module(m))
-        return list(dict.fromkeys([*modules, *map(self._vllm_name, asked)]))
+    def with_engines_names(self, modules: list[str]) -> list[str]:
+        """The modules, and any other names that engines have for them. Expert 0 stands for all."""
+        asked = [m for m in modules if ".experts.0." in m or ".experts." not in m]
+        others = list(map(self._vllm_name, asked)) if self._vllm_names else []
+        others += [experts.with_usual_leaf(m) for m in asked + others if ".experts.0." in m]
+        own = set(asked)
+        return modules + [name for name in dict.fromkeys(others) if name not in own]
 
     def _vllm_name(self, module: str) -> str:
         past = (layer_number(module) or 0) + (self.settings.number("num_hidden_layers") or 0)

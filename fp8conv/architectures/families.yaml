@@ -156,14 +156,8 @@ only_groups:
 # vLLM looks for some layers under other names than the checkpoint's, so a config must have both.
 # Each entry is a regex and its replacement, where <past> is the layer's number plus the count of layers.
 vllm_names:
-  deepseek_v4: &projections
-    '(experts\.0)\.w1$': '\1.gate_proj'
-    '(experts\.0)\.w2$': '\1.down_proj'
-    '(experts\.0)\.w3$': '\1.up_proj'
-  deepseek_v41: *projections
   falcon_h1: {'\.layers\.\d+\.mamba\.': .<past>.mixer., '\.self_attn\.': .}
   granitemoehybrid: {'\.mamba\.': .mixer.}
-  kimi_linear: *projections
   lfm2: &lfm2 {'\.conv\.': .short_conv.}
   lfm2_moe: *lfm2
   minimax_m2: {'\.block_sparse_moe\.': .mlp.}

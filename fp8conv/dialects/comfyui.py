@@ -77,9 +77,10 @@ class ComfyUi(Target):
             return Declaration(
                 dialect=self,
                 label=f"{self.name} ({_SENTINEL})",
-                layer=lambda module: _older_layer(tensors.get(f"{module}.weight")),
+                layer=ScaleShapes(tensors).layer,
                 scale_leaves=("scale_weight", "weight_scale"),
                 markers=sentinels,
+                casts=True,
             )
         markers, shapes = _markers(checkpoint, signs), ScaleShapes(tensors)
         layers = {module: _marked_layer(each, module, shapes) for module, each in markers.items()}
@@ -174,11 +175,3 @@ def _marked_layer(marker: _Marker, module: str, shapes: ScaleShapes) -> Declared
         unreadable(f"ComfyUI's {marker.format}")
     layer = DeclaredLayer(format=_FORMATS[marker.format])
     return (layer.format.element == INT8 and shapes.layer(module)) or layer
-
-
-def _older_layer(weight: Tensor | None) -> DeclaredLayer | None:
-    """Files with the `scaled_fp8` sentinel have no markers. Each FP8 weight has one scale."""
-    if weight is None or not weight.dtype.startswith("F8"):
-        return None
-    element = E5M2 if weight.dtype == E5M2.dtype else E4M3
-    return DeclaredLayer(format=Format(element, ScaleLevel(PER_TENSOR)))

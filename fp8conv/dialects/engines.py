@@ -79,7 +79,7 @@ class EngineTarget(Target):
             config[EXPERT_DTYPE] = self.expert_dtype(layers)
         if self._must_become_bf16(layers):
             config = with_dtype(config, "bfloat16") | {"dtype": "bfloat16"}
-        config[QUANTIZATION_CONFIG] = self.quantization_config(with_vllm_names(layers))
+        config[QUANTIZATION_CONFIG] = self.quantization_config(with_engines_names(layers))
         return {CONFIG: config}
 
     def notes(self, layers: Layers) -> list[str]:
@@ -127,8 +127,8 @@ class EngineTarget(Target):
         return "int8" if formats[0].element.is_integer else "fp8"
 
 
-def with_vllm_names(layers: Layers) -> Layers:
-    add = layers.family.with_vllm_names
+def with_engines_names(layers: Layers) -> Layers:
+    add = layers.family.with_engines_names
     quantized = {scheme: add(modules) for scheme, modules in layers.quantized.items()}
     return replace(layers, quantized=quantized, kept=add(layers.kept), moved=add(layers.moved))
 

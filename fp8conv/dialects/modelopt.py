@@ -25,7 +25,7 @@ from fp8conv.dialects.base import (
     quant_method,
     unreadable,
 )
-from fp8conv.dialects.engines import EngineTarget, with_vllm_names
+from fp8conv.dialects.engines import EngineTarget, with_engines_names
 from fp8conv.formats.format import (
     BLOCK,
     FP8_PER_TENSOR,
@@ -133,7 +133,7 @@ class ModelOpt(EngineTarget):
 
     def configs(self, config: Json, layers: Layers) -> dict[str, Json]:
         """TensorRT-LLM prefers this nested form, and the other engines the flat one."""
-        named = with_vllm_names(layers)
+        named = with_engines_names(layers)
         nested = _algorithms(named) | {
             "kv_cache_quant_algo": "FP8" if layers.kv_scales else None,
             "exclude_modules": _excluded(named),

@@ -58,6 +58,7 @@ def stub_all(sm: int) -> None:
     _stub_hardware(sm)
     _stub_torchvision()
     _stub_gpu_libraries()
+    _name_deepseeks_input_scales_as_on_a_gpu()
 
 
 def _stub_hardware(sm: int) -> None:
@@ -117,6 +118,19 @@ def _stub_gpu_libraries() -> None:
     operators.gelu_quick = MagicMock()
     kernels: Any = importlib.import_module("vllm.models.minimax_m3.nvidia.ops")
     kernels.dense_gemm1_mxfp8.can_fuse_gemm1.return_value = False
+
+
+def _name_deepseeks_input_scales_as_on_a_gpu() -> None:
+    """vLLM's DeepSeek-V4 for CPUs renames them, and that for NVIDIA's GPUs does not."""
+    model: Any = importlib.import_module("vllm.models.deepseek_v4.cpu.model")
+    make = model._make_deepseek_v4_weights_mapper
+
+    def without_the_rename(*arguments: Any, **options: Any) -> Any:
+        mapper = make(*arguments, **options)
+        del mapper.orig_to_new_suffix[".input_scale"]
+        return mapper
+
+    model._make_deepseek_v4_weights_mapper = without_the_rename
 
 
 def _stub_torchvision() -> None:
