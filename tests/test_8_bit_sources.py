@@ -65,18 +65,21 @@ def test_modelopts_stacked_experts_come_back(tmp_path, produced):
     assert 0 < relative_error("Llama4ForCausalLM", tmp_path / "back", source) < 0.2
 
 
-def test_gptqs_words_and_negative_scales_decode_exactly(tmp_path, device, small_stripes):
-    codes, scales = codes_and_scales((256, 96), (4, 96), torch.int8)
-    scales = (scales * weights(4, 96, seed=5).sign()).half()
-    shifted = (codes.long() + 128).view(64, 4, 96) << torch.arange(0, 32, 8)[:, None]
+@pytest.mark.parametrize("group", [64, 512])
+def test_gptqs_words_and_negative_scales_decode_exactly(tmp_path, group, device, small_stripes):
+    """It takes two bands. A group of 512 is a whole row."""
+    codes, scales = codes_and_scales((512, 300), (512 // group, 300), torch.int8)
+    scales = (scales * weights(*scales.shape, seed=5).sign()).half()
+    shifted = (codes.long() + 128).view(-1, 4, 300) << torch.arange(0, 32, 8)[:, None]
     tensors = {f"{M}.qweight": shifted.sum(1).int(), f"{M}.scales": scales}
-    tensors[f"{M}.qzeros"] = torch.full((4, 24), 0x7F7F7F7F, dtype=torch.int32)
-    config = SHAPELESS | {"quantization_config": GPTQ | {"group_size": 64}}
+    tensors[f"{M}.qzeros"] = torch.full((len(scales), 75), 0x7F7F7F7F, dtype=torch.int32)
+    config = SHAPELESS | {"quantization_config": GPTQ | {"group_size": 64 if group == 64 else -1}}
     source = save(tmp_path / "in", tensors, config)
     assert fp8conv.verify(source, device=device).problems == []
     fp8conv.dequantize(source, tmp_path / "back", "f32", device=device)
-    expected = product(codes.T, scales.T, (1, 64))
+    expected = product(codes.T, scales.T, (1, group))
     assert_same_bytes(load(tmp_path / "back")[f"{M}.weight"], expected)
+    assert_requantizes_as_its_values(tmp_path, source, device=device)
 
 
 def codes_and_scales(shape, scale_shape, dtype=FP8, seed=0):
@@ -153,9 +156,9 @@ def test_stacked_experts_under_each_name_for_their_scales(tmp_path, form):
     assert_requantizes_as_its_values(tmp_path, source)
 
 
-def assert_requantizes_as_its_values(folder, source, recipe="int8"):
+def assert_requantizes_as_its_values(folder, source, recipe="int8", device="cpu"):
     for name, each in (("direct", source), ("stepwise", folder / "back")):
-        fp8conv.quantize(each, folder / name, recipe)
+        fp8conv.quantize(each, folder / name, recipe, device=device)
     direct, stepwise = load(folder / "direct"), load(folder / "stepwise")
     assert direct.keys() == stepwise.keys()
     for name in direct:

@@ -3,11 +3,14 @@
 import weakref
 from functools import partial
 
+from msgspec.structs import replace
+
 from fp8conv._native import view
 from fp8conv.checkpoint.header import BITS
+from fp8conv.kernels.codec import Addresses, decode
 from fp8conv.kernels.report import REPORT_BYTES, Report
-from fp8conv.kernels.workspace import NATIVE_DTYPES, Matrix
-from fp8conv.plan.values import Concatenated, InFile
+from fp8conv.kernels.workspace import NATIVE_DTYPES, Matrix, new_matrix
+from fp8conv.plan.values import Concatenated, Decoded, InFile, Stored
 from fp8conv.runtime.checksums import Checksums
 from fp8conv.runtime.lanes import Lane, Worker
 from fp8conv.runtime.memory import Pages
@@ -49,12 +52,12 @@ class Band:
         self._row_bytes = len(columns) * self._item_bytes
         self.size = values.rows * self._row_bytes
         self._address = address = memory.lend(self.size, self)
-        steps = []
+        self._steps = []
         for piece in values.pieces if isinstance(values, Concatenated) else [values]:
             for rows in cut_rows(range(piece.rows), piece.row_bytes, piece.row_step, stripe_bytes):
-                steps.append(partial(_load, piece, rows, columns, checksums, address))
+                self._steps.append(partial(_load, piece, rows, columns, checksums, address))
                 address += len(rows) * self._row_bytes
-        self.loading = SharedWork(iter(steps))
+        self.loading = SharedWork(iter(self._steps))
 
     def rows(self, lane: Lane, rows: range) -> Matrix:
         host = self._address + rows.start * self._row_bytes
@@ -73,6 +76,39 @@ class Band:
             lane.backend.transpose(host, first, self._rows, len(columns), pitch, dtype)
         address = lane.upload(host, self._rows * width)
         return Matrix(address, len(columns), self._rows, self._dtype, by_columns)
+
+
+class WordBand(Band):
+    """For codes whose words run down the columns. It holds those and their scales undecoded, in a
+    quarter of the memory: transposing the words gives ordinary rows of codes."""
+
+    def __init__(
+        self,
+        values: Decoded,
+        columns: range,
+        checksums: Checksums,
+        stripe_bytes: int,
+        memory: BandMemory,
+    ) -> None:
+        format, parts = values.encoding.format, values.encoding.parts
+        words = Stored(values.rows // 4, values.cols, "F32", parts["codes"])
+        scales = Stored(
+            *format.grid(values.rows, values.cols), parts["scales"].dtype, parts["scales"]
+        )
+        super().__init__(words, columns, checksums, stripe_bytes, memory)
+        self._scales = Band(scales, columns, checksums, stripe_bytes, BandMemory())
+        self.loading = SharedWork(iter(self._steps + self._scales._steps))
+        level = replace(format.scales, group=format.weight_group)
+        self._format, self._values = replace(format, scales=level, transposed=False), values
+
+    def decoded_columns(self, lane: Lane, columns: range, report: int) -> Matrix:
+        parts: Addresses = {
+            "codes": self.columns(lane, columns, by_columns=False).address,
+            "scales": self._scales.columns(lane, columns, by_columns=False).address,
+        }
+        matrix = new_matrix(lane, len(columns), self._values.rows, self._values.dtype)
+        decode(lane, self._format, parts, matrix, report)
+        return matrix
 
 
 def _load(

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from fp8conv.checkpoint.floats import Floats
 from fp8conv.checkpoint.header import TensorRange
-from fp8conv.checkpoint.weights import Smoothing
+from fp8conv.checkpoint.weights import Smoothing, WordsDownColumns
 from fp8conv.kernels.floats import SmoothingVectors, smooth
 from fp8conv.kernels.workspace import Matrix, new_matrix
 from fp8conv.plan.values import (
@@ -19,7 +19,7 @@ from fp8conv.plan.values import (
     Transposed,
     Values,
 )
-from fp8conv.runtime.bands import Band, BandMemory
+from fp8conv.runtime.bands import Band, BandMemory, WordBand
 from fp8conv.runtime.checksums import Checksums
 from fp8conv.runtime.lanes import Lane
 from fp8conv.runtime.rows import cut_rows, read_rows
@@ -43,7 +43,7 @@ class Section(Struct, gc=False):
 
     def load(self, lane: Lane, rows: range, report: int, by_columns: bool = False) -> Matrix:
         """With `by_columns`, the rows of transposed values may be left lying column by column."""
-        if by_columns and self.band and isinstance(self.values, Transposed):
+        if by_columns and type(self.band) is Band and isinstance(self.values, Transposed):
             return self.band.columns(lane, rows, by_columns=True)
         return self._load(self.values, lane, rows, report)
 
@@ -58,6 +58,8 @@ class Section(Struct, gc=False):
             smooth(lane, plain, upload_smoothing(lane, values.smoothing), smoothed.address, report)
             return smoothed
         assert self.band
+        if isinstance(self.band, WordBand):
+            return self.band.decoded_columns(lane, rows, report)
         if isinstance(values, Transposed):
             return self.band.columns(lane, rows, by_columns=False)
         return self.band.rows(lane, rows)
@@ -94,7 +96,7 @@ class Sections:
 
     def expect(self, values: Values) -> None:
         """Say that these will be asked for. If they need a band, earlier ones then use it too."""
-        if isinstance(values, Transposed) and _fits_in_band(values.inner):
+        if isinstance(values, Transposed) and _fits_in_band(values.inner) and not _in_words(values):
             self._whole_band(values.inner)
 
     def of(self, values: Values, step: int) -> Iterator[Section]:
@@ -103,7 +105,12 @@ class Sections:
         while isinstance(inner, Smoothed | RowSlice):
             start += inner.start if isinstance(inner, RowSlice) else 0
             inner = inner.inner
-        if isinstance(inner, Transposed) and not _fits_in_band(inner.inner):
+        if words := _in_words(inner):
+            for some in cut_rows(rows, words.rows, step, MAX_BAND_BYTES):
+                options = self._checksums, self._stripe_bytes, self._memory
+                band: Band = WordBand(words, _moved(some, start), *options)
+                yield Section(values, some, band, 1, self._checksums)
+        elif isinstance(inner, Transposed) and not _fits_in_band(inner.inner):
             for some in cut_rows(rows, inner.row_bytes, step, MAX_BAND_BYTES):
                 band = self._new_band(inner.inner, _moved(some, start))
                 yield Section(values, some, band, 1, self._checksums)
@@ -127,6 +134,14 @@ class Sections:
 
     def _new_band(self, values: InFile | Concatenated, columns: range) -> Band:
         return Band(values, columns, self._checksums, self._stripe_bytes, self._memory)
+
+
+def _in_words(values: Values) -> Decoded | None:
+    """What these values are the transpose of, if that has words that run down its columns."""
+    stored = values.inner if isinstance(values, Transposed) else None
+    if isinstance(stored, Decoded) and isinstance(stored.encoding.quirk, WordsDownColumns):
+        return stored
+    return None
 
 
 def _fits_in_band(values: InFile | Concatenated) -> bool:
