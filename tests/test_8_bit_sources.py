@@ -321,6 +321,30 @@ def test_what_stays_unread_is_named_and_can_be_inspected(tmp_path, config, said)
     assert sum(row.count for row in inspection.rows) == len(model_tensors())
 
 
+@pytest.mark.parametrize(
+    "config",
+    [
+        GPTQ | {"dynamic": 3},
+        GPTQ | {"group_size": "128"},
+        {"quant_method": "fbgemm_fp8", "modules_to_not_convert": 7},
+        INT8_BLOCKS | {"weight_block_size": [0, 128]},
+    ],
+    ids=str,
+)
+def test_a_broken_config_is_an_error_that_says_so(tmp_path, config):
+    source = save(tmp_path / "in", model_tensors(), LLAMA | {"quantization_config": config})
+    with pytest.raises(InputError, match="broken quantization config"):
+        fp8conv.dequantize(source, tmp_path / "out")
+
+
+def test_a_cast_t5_may_have_large_weights(tmp_path):
+    """flan-t5-base has weights of 131, and t5-small's embedding is past the end of FP8's range."""
+    large = {"shared.weight": 448, "encoder.block.0.layer.1.DenseReluDense.wi_1.weight": 256}
+    tensors = {name: torch.full((8, 8), value).to(FP8) for name, value in large.items()}
+    back = decoded(save(tmp_path / "in", tensors, None), tmp_path)
+    assert {name: x.max().item() for name, x in back.items()} == large
+
+
 def test_the_command_inspects_a_format_that_it_cannot_decode(tmp_path):
     config = LLAMA | {"quantization_config": {"quant_method": "awq", "bits": 4}}
     tensors = {f"{M}.qweight": torch.ones(8, 8, dtype=torch.int32)}

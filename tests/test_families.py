@@ -88,6 +88,18 @@ def test_stacks_that_must_stay_stacked_refuse_a_scheme_that_cannot(tmp_path):
         fp8conv.quantize(save_tiny("ZayaForCausalLM", tmp_path / "in"), tmp_path / "out", "nvfp4")
 
 
+@pytest.mark.parametrize(
+    ("config", "role"),
+    [
+        ({"model_type": "vit"}, Role.LINEAR),
+        ({"model_type": "chatglm", "padded_vocab_size": 9}, Role.TOWER),
+        ({"model_type": "own", "auto_map": {}}, Role.TOWER),
+    ],
+)
+def test_a_tower_is_one_only_beside_a_language_model(config, role):
+    assert Family(config).layer_role("model.vision.layers.0.fc1") is role
+
+
 def test_every_denoiser_is_quantized_in_its_linear_layers_and_in_no_others():
     shares = {}
     for model in denoiser_skeletons():

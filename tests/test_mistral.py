@@ -60,6 +60,16 @@ def test_a_release_in_both_forms_gives_the_one_that_is_named(tmp_path):
     assert read_json(tmp_path / "own/params.json")["max_position_embeddings"] == length
 
 
+def test_its_tensors_beside_transformers_config_get_its_names_for_scales(tmp_path):
+    source = save_mistral(tmp_path / "in", keep_other_form=True)
+    for name in ("params.json", "model.safetensors"):
+        (source / name).unlink()
+    fp8conv.quantize(source, tmp_path / "out")
+    assert f"{WQ}.qscale_weight" in load(tmp_path / "out")
+    assert names_in(tmp_path / "out") == names_in(source)
+    assert fp8conv.verify(tmp_path / "out", source).problems == []
+
+
 def test_raw_output_keeps_its_params(tmp_path):
     fp8conv.quantize(save_mistral(tmp_path / "in"), tmp_path / "raw", "mxfp8-swizzled")
     fp8conv.dequantize(tmp_path / "raw", tmp_path / "back")

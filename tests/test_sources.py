@@ -176,16 +176,6 @@ def test_one_shard_is_refused_whatever_its_stem(tmp_path):
         fp8conv.quantize(shard, tmp_path / "out.safetensors", "comfyui-fp8")
 
 
-@pytest.mark.parametrize("named", [False, True])
-def test_mistrals_own_format_is_refused_for_engines(tmp_path, named):
-    source = save(
-        tmp_path / "in", {f"layers.0.attention.w{x}.weight": weights(8, 8) for x in "qkv"}
-    )
-    file = (source / "model.safetensors").rename(source / "consolidated.safetensors")
-    with pytest.raises(InputError, match=r"Mistral's own format.*transformers' format"):
-        fp8conv.quantize(file if named else source, tmp_path / "out")
-
-
 def test_a_config_that_names_its_weight_file_does_not_name_it_in_the_output(tmp_path):
     source = save(tmp_path / "in", config=LLAMA | {"transformers_weights": "own.safetensors"})
     (source / "model.safetensors").rename(source / "own.safetensors")

@@ -143,9 +143,12 @@ def test_mistrals_own_format_loads_whole(tmp_path, save_source):
 
 
 @pytest.mark.parametrize("recipe", ["fp8-channel", "fp8-block"])
-def test_mistrals_reordered_rows_keep_their_scales(tmp_path, recipe):
+@pytest.mark.parametrize("has_params", [True, False])
+def test_mistrals_reordered_rows_keep_their_scales(tmp_path, recipe, has_params):
     """vLLM must end up with what it gets from the same model in transformers' format."""
     both = save_mistral(tmp_path / "in", keep_other_form=True)
+    if not has_params:
+        (both / "params.json").unlink()
     outputs = {tmp_path / "usual": both, tmp_path / "own": both / "consolidated.safetensors"}
     for out, source in outputs.items():
         fp8conv.quantize(source, out, recipe, target="compressed-tensors")

@@ -97,8 +97,8 @@ class Family:
         self._keep = [keep for keep in known.keep if not keep.only or keep.only & types]
         self._own_linear = {name for each in types for name in known.linear_in.get(each, ())}
         own_fused = [leaves for each in sorted(types) for leaves in known.fused_in.get(each, ())]
-        self.fused = known.fused + own_fused
-        self._first_fused = {leaf: leaves[0] for leaves in self.fused for leaf in leaves}
+        fused = known.fused + own_fused
+        self._first_fused = {leaf: leaves[0] for leaves in fused for leaf in leaves}
         self._only_groups = [entry for entry in known.only_groups if entry.families & types]
         self.limits_groups = bool(self._only_groups)
         self._split = {name for model_type in types for name in known.split.get(model_type, ())}

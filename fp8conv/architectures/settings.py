@@ -7,6 +7,7 @@ from typing import Any
 _LANGUAGE_KEYS = ("text_config", "llm_config", "language_config")
 _TEXT_SETTINGS = ("bos_token_id", "pad_token_id", "type_vocab_size")
 _GENERATING = re.compile("ForCausalLM|LMHead|ForConditionalGeneration")
+_NOT_MISTRALS = {"model_type", "_class_name"}
 _MISTRALS_KEYS = {
     "dim": "hidden_size",
     "hidden_dim": "intermediate_size",
@@ -20,7 +21,7 @@ _MISTRALS_KEYS = {
 class Settings:
     def __init__(self, config: dict[str, Any] | None) -> None:
         self.exists, config = config is not None, config or {}
-        if "dim" in config and "n_layers" in config and "architectures" not in config:
+        if "dim" in config and "n_layers" in config and not config.keys() & _NOT_MISTRALS:
             config = config | {usual: config.get(own) for own, usual in _MISTRALS_KEYS.items()}
         self.parts = _nested(config)  # The config and its sub-configs, the language model's first.
         self.model_type = str(config.get("model_type"))
@@ -42,10 +43,10 @@ class Settings:
 
     @property
     def is_one_model(self) -> bool:
-        """It has neither a vocabulary nor parts, so it is no language model with a tower."""
-        return (
-            self.exists and len(self.model_types - {"None"}) <= 1 and not self.number("vocab_size")
-        )
+        """With no vocabulary, parts or code of its own, it is no language model with a tower."""
+        keys = (str(key) for part in self.parts for key in part)
+        has_text_or_code = any("vocab" in key or key == "auto_map" for key in keys)
+        return self.exists and len(self.model_types - {"None"}) <= 1 and not has_text_or_code
 
     def number(self, key: str) -> int | None:
         """A setting of the language model or, failing that, of any other part."""

@@ -1,5 +1,6 @@
 """The dialects that are only a label on a known layout. To read another, add a row."""
 
+import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -102,6 +103,11 @@ _LABELS = [
 ]
 
 
+class _Overrides(Struct):
+    dynamic: dict[str, Json] | None = None
+    extra_config: dict[str, Json] | None = None
+
+
 class Labelled(Dialect):
     name = "labelled"
 
@@ -117,7 +123,8 @@ class Labelled(Dialect):
         if label.group_key:
             format = _with_group(format, _group(quantization.get(label.group_key)))
         layer = DeclaredLayer(format=format, activations=label.activations, quirk=label.quirk)
-        ignored = IgnoreList(quantization.get(label.ignore_key or "") or [])
+        entries = quantization.get(label.ignore_key or "") or []
+        ignored = IgnoreList(msgspec.convert(entries, list[str]))
 
         def find(module: str) -> DeclaredLayer | None:
             codes = codes_of(tensors, module)
@@ -143,10 +150,11 @@ def _fits(label: _Label, quantization: Json) -> bool:
 
 def _require_one_format(method: str, quantization: Json, tensors: dict[str, Tensor]) -> None:
     """Some tools let single layers have other settings, or pack them into fewer bits."""
-    overrides = {**(quantization.get("dynamic") or {}), **(quantization.get("extra_config") or {})}
-    for own in overrides.values():
+    config = msgspec.convert(quantization, _Overrides)
+    for own in [*(config.dynamic or {}).values(), *(config.extra_config or {}).values()]:
         keys = own.keys() & {"bits", "group_size", "sym", "desc_act", "data_type"}
-        if own.get("bits", 8) < 16 and any(own[key] != quantization.get(key) for key in keys):
+        is_quantized = own.get("bits") not in (16, 32)
+        if is_quantized and any(own[key] != quantization.get(key) for key in keys):
             unreadable(f"in the format '{method}' with other settings for some layers")
     if any(t.dtype == "U8" and name.endswith(".weight") for name, t in tensors.items()):
         unreadable(f"in the format '{method}' with under 8 bits in some layers")

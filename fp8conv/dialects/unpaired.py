@@ -26,7 +26,7 @@ def unpaired_weights(checkpoint: Checkpoint, declaration: Declaration, casts: bo
     """With `casts`, an FP8 tensor that has no scale holds the values themselves."""
     tensors = checkpoint.tensors
     in_fp8 = [tensor for tensor in tensors.values() if tensor.dtype in (E4M3.dtype, E5M2.dtype)]
-    if not in_fp8:
+    if not any(len(tensor.shape) > 1 for tensor in in_fp8):
         return {}
     family, found = Family(checkpoint.config), Found()
     has_slabs = bool(family.settings.model_types & _SLAB_FAMILIES)
@@ -36,8 +36,8 @@ def unpaired_weights(checkpoint: Checkpoint, declaration: Declaration, casts: bo
         elif has_slabs and codes.name.endswith(".qkv_proj.weight"):
             found |= _slabs(codes, tensors, declaration, family)
         elif casts and _is_cast(codes, tensors, declaration):
-            is_layer = family.layer_role(module_of(codes.name)) is Role.LINEAR
-            found[codes.name] = [_cast(codes, is_layer and len(codes.shape) == 2)]
+            is_embedding = family.layer_role(module_of(codes.name)) is Role.EMBEDDING
+            found[codes.name] = [_cast(codes, len(codes.shape) > 1 and not is_embedding)]
     return found
 
 

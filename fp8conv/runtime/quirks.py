@@ -14,8 +14,9 @@ from fp8conv.runtime.checksums import Checksums
 from fp8conv.runtime.lanes import Lane
 
 Bytes = np.typing.NDArray[np.uint8]
-# The code of half the largest value. Any usual choice of scales gives some code of that or more.
-_HALF_OF_LARGEST = {E4M3: 0x76, E5M2: 0x77}
+# Scales are chosen to bring the largest value to about these codes: 416 and 28,672. The weights of
+# real layers stay far below them, though T5's pass 100.
+_NEAR_THE_END = {E4M3: 0x7D, E5M2: 0x77}
 
 
 def read_quirky_parts(lane: Lane, values: Decoded, rows: range, checksums: Checksums) -> Addresses:
@@ -55,7 +56,7 @@ def _slab_ranges(slabs: Slabs, cols: int, rows: range) -> list[TensorRange]:
 
 
 def _require_small(codes: Bytes, values: Decoded) -> None:
-    if (codes & 0x7F).max() >= _HALF_OF_LARGEST[values.encoding.format.element]:
+    if (codes & 0x7F).max() >= _NEAR_THE_END[values.encoding.format.element]:
         raise DataError(
             f"{values.tensor.name} has no scale, and yet its codes reach the end of their range, "
             "so its scale was lost; get the file that still has the scales"
