@@ -72,7 +72,10 @@ def test_patterns_stay_text_and_anchors_work(read):
             "scheme: {dtype: fp8}",
             "line 1: dtype must be one of e2m1, e4m3, e4m3fnuz, e5m2, int8, not 'fp8'",
         ),
-        ("\ntarget: vllm", "line 2: target must be one of auto, compressed-tensors, "),
+        (
+            "\ntarget: vllm",
+            "line 2: target must be one of auto, compressed-tensors, mistral, deepseek",
+        ),
         ("scheme: {group: 128}", "group must be .*row.* or a pair"),
         ("scheme: {group: [0, 32]}", "from 1 to 65536"),
         ("scheme: {scale_from: -1}", "positive number"),

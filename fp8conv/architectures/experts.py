@@ -24,6 +24,7 @@ _STACK_MODULES = (
     *(f"_moe.{module_of(tail)}" for tail in NAMINGS["granite"]),
     *(f".moe.{module_of(tail)}" for tail in NAMINGS["step"]),
 )
+USUAL_LEAVES = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
 _SINGLE = re.compile(r"(.*\.)experts\.(\d+)\.((?:gate|up|down)_proj)\.weight")
 _EXPERT_NUMBER = re.compile(r"\d+\.|expert_")
 
@@ -59,8 +60,7 @@ def experts_module(name: str) -> str | None:
 def with_usual_leaf(module: str) -> str:
     """SGLang, and vLLM for some families, ask for an expert's layers only under these names."""
     parent, _, leaf = module.rpartition(".")
-    usual = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
-    return f"{parent}.{usual.get(leaf, leaf)}"
+    return f"{parent}.{USUAL_LEAVES.get(leaf, leaf)}"
 
 
 def parse_single(name: str) -> SingleExpert | None:

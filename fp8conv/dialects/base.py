@@ -221,6 +221,11 @@ def with_usual_names(tensors: dict[str, Tensor], leaves: dict[str, str]) -> dict
     return {usual(name) if name.endswith(endings) else name: t for name, t in tensors.items()}
 
 
+def has_packed_weights(tensors: dict[str, Tensor]) -> bool:
+    """Whether any weight is stored as U8, which is how some tools pack codes of under 8 bits."""
+    return any(t.dtype == "U8" and name.endswith(".weight") for name, t in tensors.items())
+
+
 def named_with(tensors: dict[str, Tensor], leaves: Collection[str]) -> frozenset[str]:
     endings = tuple(f".{leaf}" for leaf in leaves)
     return frozenset(name for name in tensors if name.endswith(endings))

@@ -13,6 +13,7 @@ from fp8conv.dialects.base import (
     DeclaredLayer,
     Dialect,
     Json,
+    has_packed_weights,
     named_with,
     quant_method,
     unreadable,
@@ -156,7 +157,7 @@ def _require_one_format(method: str, quantization: Json, tensors: dict[str, Tens
         is_quantized = own.get("bits") not in (16, 32)
         if is_quantized and any(own[key] != quantization.get(key) for key in keys):
             unreadable(f"in the format '{method}' with other settings for some layers")
-    if any(t.dtype == "U8" and name.endswith(".weight") for name, t in tensors.items()):
+    if has_packed_weights(tensors):
         unreadable(f"in the format '{method}' with under 8 bits in some layers")
 
 

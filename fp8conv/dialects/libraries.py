@@ -14,6 +14,7 @@ from fp8conv.dialects.base import (
     DeclaredLayer,
     Dialect,
     Json,
+    has_packed_weights,
     named_with,
     quant_method,
     unreadable,
@@ -146,7 +147,7 @@ def _require_plain_sdnq(quantization: Json, tensors: dict[str, Tensor]) -> None:
     found = [option for option in options if quantization.get(option)]
     if named_with(tensors, ["zero_point"]):
         found.append("zero points")
-    if any(t.dtype == "U8" and name.endswith(".weight") for name, t in tensors.items()):
+    if has_packed_weights(tensors):
         found.append("under 8 bits")
     if found:
         unreadable(f"SDNQ's, with {' and '.join(found)}")

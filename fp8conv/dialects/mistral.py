@@ -10,6 +10,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from fp8conv.architectures.experts import USUAL_LEAVES
 from fp8conv.architectures.names import leaf_of
 from fp8conv.checkpoint.header import Output, Shape
 from fp8conv.checkpoint.source import Checkpoint
@@ -44,9 +45,7 @@ _VLLM_NAMES = {
     "output": "lm_head",
     **{f"w{x}": f"{x}_proj" for x in ("q", "k", "v", "o", "q_a", "q_b", "kv_b")},
     "wkv_a_with_mqa": "kv_a_proj_with_mqa",
-    "w1": "gate_proj",
-    "w2": "down_proj",
-    "w3": "up_proj",
+    **USUAL_LEAVES,
 }
 
 

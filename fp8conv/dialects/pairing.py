@@ -25,7 +25,13 @@ from fp8conv.dialects.scale_shapes import ELEMENTS_BY_DTYPE, SCALE_LEAVES, sibli
 from fp8conv.formats.format import PER_TENSOR, Format, Part
 from fp8conv.formats.types import BF16, E4M3_SCALE, E8M0, F16, F32, POW2
 
-SCALE_TYPES = {"F32": F32, "BF16": BF16, "F16": F16, "F8_E8M0": E8M0, "F8_E4M3": E4M3_SCALE}
+SCALE_TYPES_BY_DTYPE = {
+    "F32": F32,
+    "BF16": BF16,
+    "F16": F16,
+    "F8_E8M0": E8M0,
+    "F8_E4M3": E4M3_SCALE,
+}
 INPUT_SCALES = ("input_scale", "activation_scale", "scale_input", INPUT_GLOBAL_SCALE)
 _PACKED_NAMES = (".weight_packed", f"{GATE_UP}_blocks", f"{DOWN}_blocks")
 _ZERO_POINTS = ("weight_zero_point", "weight_offset")
@@ -214,7 +220,7 @@ def _with_stored_types(format: Format, codes_dtype: str, scales_dtype: str) -> F
         raise _Fault(
             f"is {codes_dtype}, but the config says {format.element.name}; correct the config"
         )
-    declared, scale_type = format.scales.type, SCALE_TYPES.get(scales_dtype)
+    declared, scale_type = format.scales.type, SCALE_TYPES_BY_DTYPE.get(scales_dtype)
     if scales_dtype == "U8" and declared.size == 1:  # Only the config can say what bytes mean.
         scale_type = declared
     # F8_E8M0 speaks for itself, and can stand for any scale but NVFP4's.

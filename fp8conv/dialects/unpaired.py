@@ -11,7 +11,7 @@ from fp8conv.checkpoint.header import FLOATS, Tensor
 from fp8conv.checkpoint.source import Checkpoint
 from fp8conv.checkpoint.weights import Encoding, Slabs, Unscaled, Weight, module_of
 from fp8conv.dialects.base import Declaration
-from fp8conv.dialects.pairing import SCALE_TYPES
+from fp8conv.dialects.pairing import SCALE_TYPES_BY_DTYPE
 from fp8conv.dialects.scale_shapes import ELEMENTS_BY_DTYPE, SCALE_LEAVES, siblings
 from fp8conv.errors import InputError
 from fp8conv.formats.format import PER_TENSOR, Format, Group, ScaleLevel, ceil_div
@@ -42,7 +42,9 @@ def unpaired_weights(checkpoint: Checkpoint, declaration: Declaration, casts: bo
 
 
 def _with_one_scale(codes: Tensor, scale_dtype: str) -> Format:
-    return Format(ELEMENTS_BY_DTYPE[codes.dtype], ScaleLevel(PER_TENSOR, SCALE_TYPES[scale_dtype]))
+    return Format(
+        ELEMENTS_BY_DTYPE[codes.dtype], ScaleLevel(PER_TENSOR, SCALE_TYPES_BY_DTYPE[scale_dtype])
+    )
 
 
 def _is_cast(codes: Tensor, tensors: dict[str, Tensor], declaration: Declaration) -> bool:
@@ -96,7 +98,7 @@ def _slabs(
     else:
         return {}
     step = math.gcd(block.rows, *heights)  # So many rows always lie in one block.
-    format = Format(E4M3, ScaleLevel(Group(step, block.cols), SCALE_TYPES[grid.dtype]))
+    format = Format(E4M3, ScaleLevel(Group(step, block.cols), SCALE_TYPES_BY_DTYPE[grid.dtype]))
 
     weights, top = [], 0
     for letter, height in zip("qkv", heights, strict=True):
