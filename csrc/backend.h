@@ -41,6 +41,8 @@ struct Backend {
   // Rounds the columns from `start` to `end`, each after adding in the errors of the later ones.
   virtual void round_with_feedback(const Feedback& task, int64_t start, int64_t end) = 0;
   virtual void try_scales(const Search& task) = 0;
+  virtual void add_low_rank(const LowRank& task) = 0;
+  virtual void rescale(const Rescale& task) = 0;
 };
 
 std::unique_ptr<Backend> cpu_backend(int threads);
@@ -53,6 +55,8 @@ void transpose(const void* in, void* out, int64_t rows, int64_t cols, int64_t pi
 void copy_rows(void* to, const void* from, int64_t rows, int64_t width, int64_t source_pitch);
 // The bits of the largest magnitude among floats of any width. NaN counts as above infinity.
 uint64_t largest_magnitude(const void* floats, int64_t count, int item_bytes);
+// Converts floats to another type, rounding to nearest.
+void cast_floats(void* to, Dtype to_dtype, const void* from, Dtype from_dtype, int64_t count);
 // Adds the error of `actual` against `expected` to the report.
 void compare_floats(const void* expected, Dtype expected_dtype, const void* actual,
                     Dtype actual_dtype, int64_t count, Report& report);

@@ -266,7 +266,27 @@ void bind_backend(nb::module_& m) {
             const Unlocked unlocked(b);
             b.smooth(task, at<float>(smoothed), at<float>(shift), at<float>(factor), undo);
           },
-          "task"_a, "smoothed"_a, "shift"_a, "factor"_a, "undo"_a);
+          "task"_a, "smoothed"_a, "shift"_a, "factor"_a, "undo"_a)
+      .def(
+          "add_low_rank",
+          [](Backend& b, Dtype dtype, int64_t rows, int64_t cols, int64_t rank, uintptr_t base,
+             uintptr_t left, uintptr_t right, float scale, bool rounds_update, uintptr_t sums,
+             uintptr_t wide_sums, uintptr_t report) {
+            b.add_low_rank({dtype, rows, cols, rank, at(base), at<float>(left), at<float>(right),
+                            scale, rounds_update, at(sums), at<float>(wide_sums),
+                            at<Report>(report)});
+          },
+          nb::kw_only(), "dtype"_a, "rows"_a, "cols"_a, "rank"_a, "base"_a, "left"_a, "right"_a,
+          "scale"_a, "rounds_update"_a, "sums"_a, "wide_sums"_a, "report"_a)
+      .def(
+          "rescale",
+          [](Backend& b, Dtype dtype, int64_t rows, int64_t cols, uintptr_t sums, uintptr_t vector,
+             bool by_columns, uintptr_t values, uintptr_t report) {
+            b.rescale({dtype, rows, cols, at<float>(sums), at<float>(vector), by_columns,
+                       at(values), at<Report>(report)});
+          },
+          nb::kw_only(), "dtype"_a, "rows"_a, "cols"_a, "sums"_a, "vector"_a, "by_columns"_a,
+          "values"_a, "report"_a);
 }
 
 void bind_queue(nb::module_& m) {
@@ -326,6 +346,12 @@ NB_MODULE(_native, m) {
         return largest_magnitude(at(floats), count, item_bytes);
       },
       "floats"_a, "count"_a, "item_bytes"_a);
+  m.def(
+      "cast_floats",
+      [](uintptr_t to, Dtype to_dtype, uintptr_t from, Dtype from_dtype, int64_t count) {
+        cast_floats(at(to), to_dtype, at(from), from_dtype, count);
+      },
+      unlocked, "to"_a, "to_dtype"_a, "source"_a, "source_dtype"_a, "count"_a);
   m.def("cpu_backend", cpu_backend, "threads"_a);
   m.def("cpu_instruction_sets", cpu_instruction_sets);
   m.def("use_instruction_set", use_instruction_set, "name"_a);

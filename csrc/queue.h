@@ -52,6 +52,8 @@ class Queue final : public Backend {
     later(&Backend::round_with_feedback, task, start, end);
   }
   void try_scales(const Search& task) override { later(&Backend::try_scales, task); }
+  void add_low_rank(const LowRank& task) override { later(&Backend::add_low_rank, task); }
+  void rescale(const Rescale& task) override { later(&Backend::rescale, task); }
 
   // The next three run on the CPU and take host addresses, whatever the backend.
   void transpose(const void* in, void* out, int64_t rows, int64_t cols, int64_t pitch,

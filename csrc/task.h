@@ -149,6 +149,31 @@ struct Search {
   float* errors;            // As `scales`: the sum over a group's columns.
 };
 
+// A matrix, and the update `scale * left * right` that an adapter adds to it. All are row-major.
+struct LowRank {
+  Dtype dtype;
+  int64_t rows, cols, rank;
+  const void* base;
+  const float* left;   // [rows][rank]
+  const float* right;  // [rank][cols]
+  float scale;
+  bool rounds_update;  // To `dtype`, before it is added.
+  void* sums;          // In `dtype`. They may overwrite `base`.
+  float* wide_sums;    // If not null, the sums go here instead, as they are.
+  Report* report;
+};
+
+// DoRA's last step, which takes float32 sums to `dtype`.
+struct Rescale {
+  Dtype dtype;
+  int64_t rows, cols;
+  const float* sums;
+  const float* vector;  // The length that each row must have or, `by_columns`, each one's factor.
+  bool by_columns;
+  void* values;
+  Report* report;
+};
+
 // The next functions call `f` with a run-time value as a compile-time constant. The build makes a
 // missing case an error, so a new enum value cannot be forgotten here.
 template <auto kValue>

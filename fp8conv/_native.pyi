@@ -149,6 +149,34 @@ class Backend:
     def round_with_feedback(self, task: Feedback, start: int, end: int) -> None: ...
     def try_scales(self, task: Search) -> None: ...
     def smooth(self, task: Task, smoothed: int, shift: int, factor: int, undo: bool) -> None: ...
+    def add_low_rank(
+        self,
+        *,
+        dtype: Dtype,
+        rows: int,
+        cols: int,
+        rank: int,
+        base: int,
+        left: int,
+        right: int,
+        scale: float,
+        rounds_update: bool,
+        sums: int,
+        wide_sums: int,
+        report: int,
+    ) -> None: ...
+    def rescale(
+        self,
+        *,
+        dtype: Dtype,
+        rows: int,
+        cols: int,
+        sums: int,
+        vector: int,
+        by_columns: bool,
+        values: int,
+        report: int,
+    ) -> None: ...
 
 class Queue(Backend):
     def __init__(self, inner: Backend) -> None: ...
@@ -171,6 +199,7 @@ class Queue(Backend):
 
 def view(address: int, size: int, /) -> memoryview: ...
 def largest_magnitude(floats: int, count: int, item_bytes: int) -> int: ...
+def cast_floats(to: int, to_dtype: Dtype, source: int, source_dtype: Dtype, count: int) -> None: ...
 def cpu_backend(threads: int) -> Backend: ...
 def cpu_instruction_sets() -> list[str]: ...
 def use_instruction_set(name: str) -> None: ...

@@ -39,11 +39,11 @@ class MachineError(Fp8convError):
     exit_status = 3
 
 
-def nearest_words(word: str, known: Iterable[str], count: int) -> list[str]:
-    """The entries of `known` that are most like `word`."""
+def nearest_words(word: str, known: Iterable[str], count: int, cutoff: float = 0) -> list[str]:
+    """The entries of `known` that are most like `word`, with a likeness from `cutoff` to 1."""
     import difflib
 
-    return difflib.get_close_matches(word, list(known), count, cutoff=0)
+    return difflib.get_close_matches(word, list(known), count, cutoff)
 
 
 def nearest(word: str, known: Iterable[str], count: int = 1) -> str:
@@ -61,6 +61,13 @@ def some(names: Iterable[str], shown: int = 5) -> str:
 def counted(number: int, noun: str) -> str:
     """Such as `1 shard` or `1,200 tensors`."""
     return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
+
+
+def size_text(size: float) -> str:
+    for unit, factor in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if size >= factor:
+            return f"{size / factor:.{2 if size < 10 * factor else 1}f} {unit}"
+    return f"{size:.0f} B"
 
 
 def missing_extra(feature: str, extra: str) -> InputError:

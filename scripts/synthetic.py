@@ -128,6 +128,49 @@ def write(
     (folder / "config.json").write_text(json.dumps(config))
 
 
+def write_adapter(folder: Path, config: dict[str, Any], stacked: bool, rank: int = 64) -> None:
+    """A LoRA of all the projections, in float32, as PEFT saves one."""
+    from safetensors.numpy import save_file
+
+    random, tensors = np.random.default_rng(1), {}
+    pool = random.standard_normal(_POOL, np.float32) * 0.01
+    for name, shape in decoder(config, stacked):
+        if "_proj" not in name:
+            continue
+        module, count = name.removesuffix(".weight"), math.prod(shape[:-2])
+        rows, cols = shape[-2:]
+        if len(shape) == 3:  # It is stored as [in, out].
+            rows, cols = cols, rows
+            module = module.replace(".gate_up_proj", ".base_layer").removesuffix(".down_proj")
+        for letter, size in (("A", (count * rank, cols)), ("B", (rows, count * rank))):
+            tensors[f"base_model.model.{module}.lora_{letter}.weight"] = np.resize(
+                pool[: math.prod(size)], size
+            )
+    folder.mkdir(parents=True)
+    save_file(tensors, folder / "adapter_model.safetensors")
+    settings = {"peft_type": "LORA", "r": rank, "lora_alpha": rank}
+    (folder / "adapter_config.json").write_text(json.dumps(settings))
+
+
+def write_torch_files(folder: Path, source: Path) -> None:
+    """The same model as pytorch_model*.bin."""
+    import torch
+    from safetensors.torch import load_file
+
+    def renamed(text: str) -> str:
+        return text.replace("model-0", "pytorch_model-0").replace(".safetensors", ".bin")
+
+    def convert(shard: Path) -> None:
+        torch.save(load_file(shard), folder / renamed(shard.name))
+
+    folder.mkdir(parents=True)
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(convert, source.glob("*.safetensors")))
+    index = (source / "model.safetensors.index.json").read_text()
+    (folder / "pytorch_model.bin.index.json").write_text(renamed(index))
+    (folder / "config.json").write_text((source / "config.json").read_text())
+
+
 # For each kind: its config, the number of shards, and whether experts are stacked.
 KINDS = {
     "llama-16gb": (llama(), 4, False),
@@ -142,13 +185,21 @@ KINDS = {
 
 
 def make(kind: str, folder: Path) -> Path:
+    """`KIND+lora` is an adapter for that kind. `KIND+bin` is made from a folder KIND beside it."""
+    kind, _, form = kind.partition("+")
     config, shards, stacked = KINDS[kind]
-    if not folder.exists():
+    if folder.exists():
+        return folder
+    if form == "lora":
+        write_adapter(folder, config, stacked)
+    elif form == "bin":
+        write_torch_files(folder, make(kind, folder.with_name(kind)))
+    else:
         write(folder, config, decoder(config, stacked), shards, sparse=kind.startswith("headers"))
     return folder
 
 
 if __name__ == "__main__":
-    if len(sys.argv) != 3 or sys.argv[1] not in KINDS:
-        sys.exit(f"usage: synthetic.py {'|'.join(KINDS)} FOLDER")
+    if len(sys.argv) != 3 or sys.argv[1].partition("+")[0] not in KINDS:
+        sys.exit(f"usage: synthetic.py {'|'.join(KINDS)}[+lora|+bin] FOLDER")
     make(sys.argv[1], Path(sys.argv[2]))

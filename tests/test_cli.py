@@ -17,8 +17,8 @@ from tensors import weights
 
 import fp8conv
 from fp8conv.cli import progress
-from fp8conv.cli.report import heat_maps
 from fp8conv.commands.inspect import describe_entries
+from fp8conv.commands.report import heat_maps
 from fp8conv.plan.layout import parse_size
 from fp8conv.recipes.recipe import built_in_recipes
 

@@ -5,7 +5,7 @@ import math
 
 import pytest
 import torch
-from checkpoints import load, random_tensors, recipe_file, save
+from checkpoints import load, random_tensors, recipe_file
 from safetensors import safe_open
 from safetensors.torch import save_file
 from tensors import assert_same_bytes, weights
@@ -214,16 +214,6 @@ def test_int8_per_row_round_trips(tmp_path, flux):
     )
     assert fp8conv.inspect(tmp_path / "out.safetensors").schemes == {"int8 row": 13}
     assert fp8conv.verify(tmp_path / "out.safetensors", flux).ok
-
-
-def test_a_pipeline_folder_is_told_which_file_to_pass(tmp_path):
-    for part, size in (("transformer", 8), ("text_encoder", 64)):
-        save(tmp_path / "pipe" / part, {"a.weight": weights(size, size)}, {})
-    (tmp_path / "pipe/model_index.json").write_text("{}")
-    with pytest.raises(
-        InputError, match=r"pass the denoiser alone: .*pipe/transformer/model\.safetensors"
-    ):
-        fp8conv.quantize(tmp_path / "pipe", tmp_path / "out.safetensors", "comfyui-fp8")
 
 
 def test_the_container_must_suit_the_target(tmp_path, flux):

@@ -90,10 +90,10 @@ def test_the_command_prints_that_call_on_one_line(tmp_path):
     assert_close(eval(result.stdout.splitlines()[-1]), source)
 
 
-def test_a_folder_is_refused_the_default_recipe_and_dequantizes_to_diffusers_file_names(tmp_path):
+def test_a_folder_is_refused_an_engines_recipe_and_dequantizes_to_diffusers_file_names(tmp_path):
     source = save_denoiser("FluxTransformer2DModel", tmp_path / "in")
     with pytest.raises(InputError, match=r"is a diffusers model.*use -r diffusers-fp8"):
-        fp8conv.quantize(source, tmp_path / "out")
+        fp8conv.quantize(source, tmp_path / "out", "fp8-channel")
     fp8conv.quantize(source, tmp_path / "raw", target="raw")
     fp8conv.dequantize(tmp_path / "raw", tmp_path / "back", max_shard_size="200kB")
     model = diffusers.FluxTransformer2DModel.from_pretrained(

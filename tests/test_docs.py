@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from adapters import TIED, Trained
 from bench import servers
 from checkpoints import random_tensors
 from safetensors.torch import save_file
@@ -42,6 +43,8 @@ def test_examples_run(page, tmp_path, smollm, monkeypatch, request):
     for file in smollm.glob("tokenizer*"):
         shutil.copy(file, model)
     shutil.copy(SAMPLE, tmp_path)
+    if "--adapter" in "".join(text for _, text in blocks(page)):
+        Trained(tmp_path, TIED, model)
     save_file(
         random_tensors({"double_blocks.0.img_attn.qkv.weight": (96, 32)}),
         tmp_path / "flux.safetensors",

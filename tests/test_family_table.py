@@ -54,7 +54,7 @@ def loading_faults(model, saved, family, decisions, recipe):
             kind = type(modules[name])
             if name and kind is not torch.nn.Linear and kind.__name__ != "FalconLinear":
                 yield f"{decision.module} is a {kind.__name__}"
-    layers = layers_of(decisions, family, recipe.activations, has_modules_json=False)
+    layers = layers_of(decisions, family, has_modules_json=False)
     if TARGET.refusal_for_transformers(layers):
         return
     ignore = TARGET.quantization_config(layers)["ignore"]

@@ -7,7 +7,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from checkpoints import model_tensors, read_json, run, save, snapshot
+from checkpoints import UP, load, model_tensors, read_json, run, save, snapshot
 
 import fp8conv
 
@@ -60,7 +60,7 @@ class Hub(BaseHTTPRequestHandler):
                 for n, d in state["files"].items()
             ]
             return self.reply(200, json.dumps(tree).encode())
-        if re.fullmatch(r"/api/models/owner/\w+(/revision/v1)?", path):
+        if re.fullmatch(r"/api/models/owner/\w+(/revision/(v1|c{40}))?", path):
             return self.reply(200, json.dumps({"id": "owner/model", "sha": COMMIT}).encode())
         return self.reply(404)
 
@@ -193,3 +193,16 @@ def test_a_url_without_a_strong_etag_is_judged_by_its_content(tmp_path, headers)
         server.shutdown()
     assert statuses == ["written", "up to date", "written"]
     assert fp8conv.verify(tmp_path / "out.safetensors", tmp_path / "1").ok
+
+
+def test_torchs_files_stream_too(tmp_path, hub):
+    from test_torch_files import as_bytes, save_bin
+
+    tensors = model_tensors()
+    tensors[UP] = tensors[UP].T.contiguous().T
+    hub["files"] = snapshot(save_bin(tmp_path / "bin", tensors, shards=2))
+    result = run("quantize", "owner/model", tmp_path / "out")
+    assert result.returncode == 0, result.stderr
+    fp8conv.quantize(tmp_path / "in", tmp_path / "local")
+    assert as_bytes(load(tmp_path / "out")) == as_bytes(load(tmp_path / "local"))
+    assert hub["sent"] < 1.2 * sum(map(len, hub["files"].values()))

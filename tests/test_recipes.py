@@ -82,7 +82,7 @@ def test_patterns_stay_text_and_anchors_work(read):
         ("scheme: {scale_rounding: floor}", "floor needs scale: e8m0 or pow2"),
         ("scheme: {ties: away}", "int8 only"),
         ("scheme: {dtype: int8, bounds: [-200, 127]}", r"within \[-128, 127\]"),
-        ("rules:\n- keep: true", "line 2: 'match' is missing"),
+        ("rules:\n- keep: true", "line 2: 'match' or 'layers' is missing"),
         ("rules:\n- {match: a, keep: true, scheme: {}}", r"not both - at `rules\[0\]`"),
         ("rules:\n- {match: a, keep: }", "line 2: .*'keep' has no value"),
         ("rules:\n- match: **.q_proj", r"line 2: not YAML.* start with \* in quotes"),

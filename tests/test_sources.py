@@ -74,8 +74,8 @@ FAULTS = {
         (f / os.fsdecode(b"additional_chat_templates/caf\xe9.jinja")).write_text(""),
     ],
     "vocab.json is a broken link": lambda f: (f / "vocab.json").symlink_to("gone"),
-    "has no .safetensors files.*save_pretrained": lambda f: [
-        p.rename(f"{p}.bin") for p in f.glob("model*")
+    "has no .safetensors or torch files.*its own library": lambda f: [
+        p.rename(f"{p}.gguf") for p in f.glob("model*")
     ],
 }
 

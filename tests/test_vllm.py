@@ -119,6 +119,9 @@ def own_recipes(tmp_path, source):
         "kept-modelopt": {"target": "modelopt", "scheme": MX, "rules": kept},
         "static": {"scheme": {"group": "tensor"}, "activations": {"static": 1}},
         "mixed": {"rules": [{"match": layer, "scheme": MX}]},
+        "own-activations": {
+            "rules": [{"match": layer, "activations": {"static": 1}, "scheme": {"group": "tensor"}}]
+        },
     }
     return {label: recipe_file(tmp_path, **each) for label, each in fields.items()}
 
@@ -127,6 +130,21 @@ def own_recipes(tmp_path, source):
 def test_outputs_load_whole(tmp_path, name):
     source = save_as_released(name, tmp_path / "in")
     assert_all_load(source, converted_in_every_way(tmp_path, source))
+
+
+def test_a_rules_activations_choose_vllms_kernel(tmp_path):
+    source, nvfp4 = (
+        save_tiny("Qwen3ForCausalLM", tmp_path / "in"),
+        {"dtype": "e2m1", "group": [1, 16], "scale": "e4m3"},
+    )
+    rules = [{"match": "**.down_proj", "activations": "none"}]
+    static = {"scheme": nvfp4, "activations": {"static": 1}}
+    recipes = [{}, {"scheme": {"dtype": "int8"}}, static, static | {"target": "modelopt"}]
+    for number, recipe in enumerate(recipes):
+        fp8conv.quantize(source, tmp_path / str(number), recipe | {"rules": rules})
+    for result in check([tmp_path / str(number) for number in range(len(recipes))]):
+        down, up = (result["modules"][f"model.layers.0.mlp.{x}_proj"] for x in ("down", "gate_up"))
+        assert result["problems"] == [] and "unquantized" != down != up != "unquantized"
 
 
 def test_gpt_oss_loads_whole(tmp_path):

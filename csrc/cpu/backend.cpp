@@ -124,6 +124,10 @@ class Cpu final : public Backend {
     split(work, 1, [&](auto&, auto a, auto b) { kernels->try_scales(task, a, b); });
   }
 
+  // Only conversions merge adapters, and each of their threads has a backend of its own.
+  void add_low_rank(const LowRank& task) override { kernels->add_low_rank(task); }
+  void rescale(const Rescale& task) override { kernels->rescale(task); }
+
  private:
   // Calls f(task, first, last) on ranges of rows that start at multiples of `step`.
   template <class F>
@@ -183,6 +187,10 @@ void copy_rows(void* to, const void* from, int64_t rows, int64_t width, int64_t 
 
 uint64_t largest_magnitude(const void* floats, int64_t count, int item_bytes) {
   return kernels->largest_magnitude(floats, count, item_bytes);
+}
+
+void cast_floats(void* to, Dtype to_dtype, const void* from, Dtype from_dtype, int64_t count) {
+  kernels->cast_floats(to, to_dtype, from, from_dtype, count);
 }
 
 void compare_floats(const void* expected, Dtype expected_dtype, const void* actual,

@@ -4,6 +4,7 @@
 
 #include "../feedback.h"
 #include "../nvfp4.h"
+#include "low_rank.h"
 
 namespace fp8conv {
 namespace {
@@ -588,6 +589,22 @@ void compare_floats(const void* expected, Dtype expected_dtype, const void* actu
   });
 }
 
+void cast_floats(void* to, Dtype to_dtype, const void* from, Dtype from_dtype, int64_t count) {
+  with_dtype(to_dtype, [&](auto t) {
+    constexpr Dtype kTo = t();
+    with_dtype(from_dtype, [&](auto f) {
+      Bits<kTo>* __restrict out = static_cast<Bits<kTo>*>(to);
+      const Bits<f()>* in = static_cast<const Bits<f()>*>(from);
+      for (int64_t i = 0, end = count; i < end; ++i) {
+        const uint32_t bits = to_bits(FloatType<f()>::widen(in[i]));
+        const bool is_nan = (bits & kMagnitude) > kInfinity;
+        const Bits<kTo> rounded = FloatType<kTo>::narrow(from_bits(bits));
+        out[i] = Bits<kTo>(select(is_nan, FloatType<kTo>::kMask, rounded));
+      }
+    });
+  });
+}
+
 // ---- Transposition ----
 
 void transpose(const void* from, void* to, int64_t rows, int64_t cols, int64_t pitch, Dtype dtype) {
@@ -612,7 +629,8 @@ void transpose(const void* from, void* to, int64_t rows, int64_t cols, int64_t p
 }  // namespace
 
 const CpuKernels KERNELS = {
-    find_amax,           encode,     decode,    compare,           smooth,
-    round_with_feedback, try_scales, transpose, largest_magnitude, compare_floats};
+    find_amax,     encode,       decode,  compare,     smooth,    round_with_feedback,
+    try_scales,    add_low_rank, rescale, cast_floats, transpose, largest_magnitude,
+    compare_floats};
 
 }  // namespace fp8conv

@@ -16,6 +16,9 @@ struct CpuKernels {
   void (*round_with_feedback)(const Feedback&, int64_t start, int64_t end, int64_t first,
                               int64_t last);
   void (*try_scales)(const Search&, int64_t first_trial, int64_t last_trial);
+  void (*add_low_rank)(const LowRank&);
+  void (*rescale)(const Rescale&);
+  void (*cast_floats)(void* to, Dtype, const void* from, Dtype, int64_t count);
   void (*transpose)(const void* in, void* out, int64_t rows, int64_t cols, int64_t pitch, Dtype);
   uint64_t (*largest_magnitude)(const void* floats, int64_t count, int item_bytes);
   void (*compare_floats)(const void* expected, Dtype, const void* actual, Dtype, int64_t count,

@@ -108,6 +108,14 @@ class Gpu final : public Backend {
     launch([&] { cuda::try_scales(task, stream_); });
   }
 
+  void add_low_rank(const LowRank& task) override {
+    launch([&] { cuda::add_low_rank(task, stream_); });
+  }
+
+  void rescale(const Rescale& task) override {
+    launch([&] { cuda::rescale(task, stream_); });
+  }
+
  private:
   template <class F>
   void launch(F&& f) {

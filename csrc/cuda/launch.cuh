@@ -89,6 +89,8 @@ void make_global_scale(const Task& task, const uint32_t* amax, float largest_val
 void decode(const Task& task, cudaStream_t stream);
 void round_with_feedback(const Feedback& task, int64_t start, int64_t end, cudaStream_t stream);
 void try_scales(const Search& task, cudaStream_t stream);
+void add_low_rank(const LowRank& task, cudaStream_t stream);
+void rescale(const Rescale& task, cudaStream_t stream);
 void compare(const Task& task, Tolerance tolerance, cudaStream_t stream);
 void smooth(const Task& task, float* smoothed, const float* shift, const float* factor, bool undo,
             cudaStream_t stream);

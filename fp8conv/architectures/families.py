@@ -56,6 +56,8 @@ class _Table(Struct, forbid_unknown_fields=True):
     not_as_deepseek: dict[str, str]
     heads: dict[str, frozenset[str]]
     split: dict[str, frozenset[str]]
+    reordered: dict[str, frozenset[str]]
+    peft_transposes_stacks: frozenset[str]
     only_groups: list[_OnlyGroups]
     mostly_split: frozenset[str]
     stacked: dict[str, frozenset[str]]
@@ -102,6 +104,8 @@ class Family:
         self._only_groups = [entry for entry in known.only_groups if entry.families & types]
         self.limits_groups = bool(self._only_groups)
         self._split = {name for model_type in types for name in known.split.get(model_type, ())}
+        self._reordered = {name for each in types for name in known.reordered.get(each, ())}
+        self.peft_transposes_stacks = bool(known.peft_transposes_stacks & types)
         self._keeps_split = not known.mostly_split & types
         self._vllm_names = [
             pair for each in sorted(types) for pair in known.vllm_names.get(each, {}).items()
@@ -137,6 +141,16 @@ class Family:
         if folded not in self._roles:
             self._roles[folded] = self._look_up(folded)
         return self._roles[folded]
+
+    def is_head(self, module: str) -> bool:
+        """Whether it is the head that gives a score for each token of the vocabulary."""
+        return any(tail in self.heads for tail in tails_of(module))
+
+    def may_be_tied(self, module: str) -> bool:
+        return self.is_head(module) or self.layer_role(module) is Role.EMBEDDING
+
+    def is_reordered_on_loading(self, module: str) -> bool:
+        return not self._reordered.isdisjoint(tails_of(module))
 
     def is_split_on_loading(self, module: str) -> bool:
         """Whether transformers splits or merges a layer, and so would lose its scales."""

@@ -207,6 +207,11 @@ split:
   tipsv2_vision_model: [attn.qkv]
 # Here those layers are most of the model. They are quantized, and transformers refuses the result.
 mostly_split: [hrm_text, molmo2_text, molmo3_text]
+# transformers reorders these layers' rows as it loads them, so an adapter's rows are in another order.
+reordered:
+  mistral_large4: [attention.wq, attention.wk]
+# The product of PEFT's factors for these families' stacks is [in, out], and not [out, in].
+peft_transposes_stacks: [llama4, llama4_text]
 
 # Families whose experts may be stacked in 3-D tensors, gate before up, and whose loaders take one
 # weight per expert. `rows` is [experts, out, in].

@@ -7,6 +7,7 @@ LM_HEAD = "lm_head"
 _LANGUAGE_HEADS = (LM_HEAD, "embed_out")
 _KEY_LAYERS = ("k_proj", "qkv_proj", "query_key_value", "W_pack", "c_attn", "wqkv")
 _NUMBER = re.compile(r"\.\d+(?![^.])")
+_PLACE = re.compile(r"(?:(.*?)\.)??(\d{1,9})\.")
 
 # Loaders give these names to fused layers and to containers, whatever the checkpoint calls them.
 GENERIC_SEGMENTS = frozenset(
@@ -37,6 +38,12 @@ def is_in_repeated_layer(module: str) -> bool:
 
 def layer_number(module: str) -> int | None:
     return next((int(segment) for segment in module.split(".") if segment.isdigit()), None)
+
+
+def place_in_stack(module: str) -> tuple[str, int] | None:
+    """For `model.layers.3.mlp`, that is `model.layers` and 3."""
+    match = _PLACE.match(module)
+    return (match[1] or "", int(match[2])) if match else None
 
 
 def is_language_head(module: str) -> bool:

@@ -32,6 +32,8 @@ class Settings:
         self.is_encoder_decoder = bool(config.get("is_encoder_decoder"))
         self.generates = bool(_GENERATING.search(self.architecture))
         self.ties_head = any(part.get("tie_word_embeddings") for part in self.parts)
+        is_denied = any(part.get("tie_word_embeddings") is False for part in self.parts)
+        self.unties_head = is_denied and not self.ties_head  # Old configs say neither.
         language = (config[key] for key in _LANGUAGE_KEYS if isinstance(config.get(key), dict))
         self._language = next(language, config)
         self._numbers: dict[str, set[int]] = {}

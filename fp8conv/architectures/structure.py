@@ -96,8 +96,7 @@ class Structure:
 
     def _check_head(self) -> Iterator[Problem]:
         settings = self._settings
-        untied = any(part.get("tie_word_embeddings") is False for part in settings.parts)
-        if not settings.generates or not untied or settings.ties_head or not self._stacks:
+        if not settings.generates or not settings.unties_head or not self._stacks:
             return
         self._note("head")
         vocabulary = settings.language_number("vocab_size") or 0

@@ -6,20 +6,23 @@ from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from fp8conv.checkpoint.header import refuse_lfs_pointer
-from fp8conv.checkpoint.side_files import MANIFEST, never_needed
+from fp8conv.checkpoint.side_files import MANIFEST, TRAINING, never_needed
 from fp8conv.errors import InputError, some
 from fp8conv.storage.base import File, Store, require_inside
-from fp8conv.storage.locate import SUFFIX
+from fp8conv.storage.locate import SUFFIX, TORCH_SUFFIXES
 
 CONFIG = "config.json"
 MISTRAL_CONFIG, MISTRAL_STEM = "params.json", "consolidated"
 INDEX_SUFFIX = ".safetensors.index.json"
+PIPELINE_INDEX, DIFFUSERS_STEM = "model_index.json", "diffusion_pytorch_model"
+_TORCH_NAMES = ("pytorch_model.bin", f"{DIFFUSERS_STEM}.bin")
 MAX_CONFIG_BYTES = 100_000_000
 MAX_INDEX_BYTES = 500_000_000
 
 _NUMBERED = re.compile(
     r"(?P<stem>.*-)(?P<number>\d{5})(?P<ending>-of-(?P<count>\d{5,6})\.safetensors)"
 )
+_TORCH_SHARD = re.compile(r"-\d{5}-of-(?P<count>\d{5})\.bin$")
 
 
 class ShardSet(NamedTuple):
@@ -79,19 +82,30 @@ def find_index(store: Store, files: dict[str, File]) -> File | None:
     names = [name for name in names if not never_needed(name)] or names
     if f"model{INDEX_SUFFIX}" in names:
         names = [f"model{INDEX_SUFFIX}"]
+    if not names and not _has_safetensors(files):
+        names = [index for name in _TORCH_NAMES if (index := f"{name}.index.json") in files]
     if len(names) > 1:
         raise InputError(f"{store.describe()} has several indexes ({some(names)}); keep one")
     return files[names[0]] if names else None
 
 
+def _has_safetensors(files: Collection[str]) -> bool:
+    """A release may have torch's files as well, and loaders then take these."""
+    names = (name for name in files if name.endswith(SUFFIX) and "/" not in name)
+    return any(not never_needed(name) for name in names)
+
+
 def unindexed_weights(store: Store, files: dict[str, File]) -> list[str]:
     """The weight files of a folder with no index, including missing ones of a numbered set."""
+    usual = [f"model{SUFFIX}", f"{DIFFUSERS_STEM}{SUFFIX}"]
+    if not _has_safetensors(files):
+        usual += _TORCH_NAMES
+    if found := next((name for name in usual if name in files), None):
+        return [found]
     names = [name for name in files if name.endswith(SUFFIX) and "/" not in name]
-    if f"model{SUFFIX}" in names:
-        return [f"model{SUFFIX}"]
     names = [name for name in names if not never_needed(name)] or names
     if not names:
-        raise _no_weights(store, files)
+        return [_only_torch_file(store, files)]
     if numbered := [match for name in names if (match := _NUMBERED.fullmatch(name))]:
         first = 0 if any(int(match["number"]) == 0 for match in numbered) else 1
         one_of_each_set = {(match["stem"], match["ending"]): match for match in numbered}
@@ -106,29 +120,50 @@ def unindexed_weights(store: Store, files: dict[str, File]) -> list[str]:
     return names
 
 
-def _no_weights(store: Store, files: dict[str, File]) -> InputError:
-    if any(name.endswith((".bin", ".pt", ".pth", ".gguf", ".ckpt")) for name in files):
-        remedy = "load the model with transformers and call save_pretrained to get them"
-    else:
-        remedy = "pass the folder that holds them"
-    return InputError(f"{store.describe()} has no {SUFFIX} files; {remedy}")
+def _only_torch_file(store: Store, files: dict[str, File]) -> str:
+    at_top = [name for name in files if "/" not in name and never_needed(name) != TRAINING]
+    names = [name for name in at_top if name.endswith(TORCH_SUFFIXES)]
+    if any(map(_TORCH_SHARD.search, names)):
+        raise InputError(f"{store.describe()} has shards but not their index; finish the download")
+    if len(names) == 1:
+        return names[0]
+    if names:
+        raise InputError(f"{store.describe()} holds {some(names)} and no index; pass one file")
+    refuse_training_run(store, files)
+    remedy = "pass the folder that holds them"
+    if any(name.endswith((".gguf", ".ckpt", ".h5", ".msgpack", ".onnx")) for name in at_top):
+        remedy = "load the model in its own library, and save it as safetensors"
+    raise InputError(f"{store.describe()} has no {SUFFIX} or torch files; {remedy}")
 
 
-def refuse_pipeline(store: Store, files: dict[str, File]) -> None:
-    """A diffusers pipeline is several models. Say which file is the one to convert."""
-    if "model_index.json" not in files:
-        return
-    weights = [file for name, file in files.items() if name.endswith(SUFFIX)]
-    denoisers = [file for file in weights if re.match(r"[^/]*$|transformer|unet", file.name)]
-    best = max(denoisers or weights, key=lambda f: ("/" not in f.name, f.size), default=None)
-    name = best.name if best else f"transformer/diffusion_pytorch_model{SUFFIX}"
-    recipe = "diffusers-fp8" if "/" in name else "comfyui-fp8"
-    if _NUMBERED.fullmatch(name):
-        name = name.rpartition("/")[0]
+def refuse_training_run(store: Store, files: Collection[str]) -> None:
+    """For a folder without weights. Trainer leaves them in checkpoint-N until the run has ended."""
+    saved = (name for name in files if name.endswith((SUFFIX, "model.bin", ".bin.index.json")))
+    steps = [match for name in saved if (match := re.match(r"checkpoint-(\d{1,18})(?=/)", name))]
+    if steps:
+        latest = max(steps, key=lambda match: int(match[1]))[0]
+        raise InputError(
+            f"{store.describe()} has no weights of its own, only a training run's checkpoints; "
+            f"the latest is {store.describe(latest)}, so pass that or another one"
+        )
+
+
+def denoiser_of(store: Store, files: Collection[str]) -> str:
+    """The folder of a diffusers pipeline's denoiser."""
+    pattern = re.compile(rf"\w*(transformer|unet)\w*(?=/{CONFIG}$)")
+    folders = [match[0] for name in files if (match := pattern.match(name))]
+    if len(folders) == 1:
+        return folders[0]
+    found = some(map(store.describe, folders)) or "none named transformer or unet"
     raise InputError(
-        f"{store.describe()} is a diffusers pipeline, which holds several models; pass the "
-        f"denoiser alone: {store.describe(name)} OUT{SUFFIX} -r {recipe}"
+        f"{store.describe()} is a diffusers pipeline, and has not exactly one denoiser ({found}); "
+        "pass the folder of the one to convert"
     )
+
+
+def is_one_of_several_shards(name: str) -> bool:
+    match = _NUMBERED.fullmatch(name) or _TORCH_SHARD.search(name)
+    return match is not None and int(match["count"]) > 1
 
 
 def shard_set(name: str) -> ShardSet | None:

@@ -62,6 +62,7 @@ class Header(Struct):
     size: int  # It includes the eight bytes that give the length.
     metadata: dict[str, str]
     tensors: list[Tensor]  # In file order.
+    aliases: list[str] = []  # In torch's files, the tensors that are an earlier one again.
 
 
 class _Entry(Struct, gc=False):

@@ -25,6 +25,7 @@ NOT_NEEDED = "not needed to load the model"
 TRAINING = "left by training, and may hold secrets"
 SOURCE_QUANTIZATION = "describes the source's quantization"
 SENTENCE_MODULES = "modules.json"
+CARD = "README.md"
 MANIFEST = "fp8conv-manifest.json"
 
 _DOCUMENTS = re.compile(
@@ -89,6 +90,9 @@ class Patterns(Struct, frozen=True):
 
     include: Sequence[str] = ()
     exclude: Sequence[str] = ()
+
+    def excludes(self, name: str) -> bool:
+        return any(_matches(pattern, name) for pattern in self.exclude)
 
 
 class SideFiles(Struct):
@@ -221,7 +225,7 @@ def choose_side_files(
     copied, left_out = [], {}
     for name in sorted({*needed.files, *needed.skipped} - taken):
         included = any(_matches(pattern, name) for pattern in patterns.include)
-        if any(_matches(pattern, name) for pattern in patterns.exclude):
+        if patterns.excludes(name):
             left_out[name] = "--exclude"
         elif included and name in needed.files:
             copied.append(needed.files[name])
@@ -247,6 +251,16 @@ def _safe_to_copy(needed: NeededFiles, name: str) -> File:
     if name in needed.with_token:
         raise token_error(needed.files[name])
     return needed.files[name]
+
+
+def read_publishable(file: File) -> bytearray:
+    """The bytes of a text file that will be published in some form."""
+    if file.size > MAX_SCANNED_BYTES:
+        raise InputError(f"{file} is over the limit of {MAX_SCANNED_BYTES >> 20} MiB; shorten it")
+    data = file.read()
+    if _HUB_TOKEN.search(data.decode(errors="replace")):
+        raise token_error(file)
+    return data
 
 
 def token_error(file: File) -> InputError:

@@ -16,7 +16,7 @@ from fp8conv.checkpoint.side_files import NeededFiles, Patterns, SideFiles, neve
 from fp8conv.errors import InputError, some
 from fp8conv.storage.base import WORK_SUFFIX, File, Listing, Store
 from fp8conv.storage.local import LocalStore
-from fp8conv.storage.locate import SUFFIX, PathOrUrl, locate_source
+from fp8conv.storage.locate import SUFFIX, TORCH_SUFFIXES, Location, PathOrUrl, locate_source
 
 MAX_TENSORS = 2_000_000
 T = TypeVar("T")
@@ -30,11 +30,31 @@ class Problem(Struct):
     fatal: bool = True
 
 
+class Pipeline(Struct):
+    """The diffusers pipeline that a model belongs to, and the model's name in it."""
+
+    store: Store
+    part: str
+    class_name: str
+
+
+class MergedAdapter(Struct):
+    """`fingerprint` covers all that it does to the weights, except the values of its tensors."""
+
+    store: Store
+    files: list[File]
+    fingerprint: str
+    base_name: str  # As its config gives it.
+    card: File | None
+
+
 class Checkpoint:
     """Damage goes to `problems`, so that verify can list it all; `require_sound` raises it."""
 
-    def __init__(self, source: PathOrUrl, revision: str | None = None) -> None:
-        self.store, self.single_file = locate_source(source, revision)
+    def __init__(self, source: PathOrUrl | Location, revision: str | None = None) -> None:
+        self.location = source if isinstance(source, Location) else locate_source(source, revision)
+        self.store, self.single_file = self.location  # Of the denoiser, if that is a pipeline.
+        self.adapter: MergedAdapter | None = None
         self.problems: list[Problem] = []
         self.headers: list[Header] = []
         self.tensors: dict[str, Tensor] = {}
@@ -68,9 +88,17 @@ class Checkpoint:
         return self.files.get(manifest_name(self.single_file))
 
     @property
-    def short_name(self) -> str:
-        """A local checkpoint's name, without the folders above it, which may be private."""
-        return os.path.basename(os.path.abspath(str(self)))
+    def public_name(self) -> str:
+        return public_name(self.store, self.single_file or "")
+
+    @cached_property
+    def pipeline(self) -> Pipeline | None:
+        above = self.store.parent() if self.diffusers_class else None
+        index = above.file(folder.PIPELINE_INDEX) if above else None
+        if above is None or index is None:
+            return None
+        class_name = str(folder.read_json(index).get("_class_name", ""))
+        return Pipeline(above, os.path.basename(self.public_name), class_name)
 
     @property
     def size(self) -> int:
@@ -109,7 +137,8 @@ class Checkpoint:
     def own_files(self) -> list[File]:
         """The config, the index and the files that hold the model's tensors."""
         described = [file for file in (self.files.get(self.config_name), self.index) if file]
-        return described + [header.file for header in self.headers]
+        merged = self.adapter.files if self.adapter else []
+        return described + [header.file for header in self.headers] + merged
 
     def attempt(self, name: str, action: Callable[[], T]) -> T | None:
         """Call `action`. If it finds damage, that becomes a problem of the file `name`."""
@@ -132,6 +161,10 @@ class Checkpoint:
 
     def _list(self) -> Listing:
         listing = self.store.list_files()
+        if folder.PIPELINE_INDEX in listing.files:
+            linked = [name + CONFIG for name in listing.skipped if name.endswith("/")]
+            self.store = self.store.below(folder.denoiser_of(self.store, [*listing.files, *linked]))
+            listing = self.store.list_files()
         names = [*listing.files, *listing.skipped]
         if not names:
             raise InputError(f"{self} is empty or does not exist; pass a checkpoint")
@@ -141,7 +174,6 @@ class Checkpoint:
         for name, what in listing.skipped.items():
             if name == CONFIG or (name.endswith(folder.INDEX_SUFFIX) and "/" not in name):
                 raise InputError(f"{self.store.describe(name)} is {what}; download it again")
-        folder.refuse_pipeline(self.store, listing.files)
         return listing
 
     def _list_beside(self, name: str) -> Listing:
@@ -149,7 +181,7 @@ class Checkpoint:
         if file is None:
             remedy = "; check the address and the credential variables" if self.store.remote else ""
             raise InputError(f"{self} does not exist, or is no file that you may read{remedy}")
-        if (numbered := folder.shard_set(name)) and numbered.size > 1:
+        if folder.is_one_of_several_shards(name):
             raise InputError(f"{self} is one shard of a model; pass its folder")
         names = [manifest_name(name)] if self.store.listable else []
         configs = [CONFIG, MISTRAL_CONFIG] if name.startswith(MISTRAL_STEM) else [CONFIG]
@@ -242,7 +274,7 @@ class Checkpoint:
             self.problems += [Problem(name, text) for name in missing]
 
         def read(name: str) -> Header | None:
-            return self.attempt(name, lambda: read_header(self.files[name]))
+            return self.attempt(name, lambda: read_any_header(self.files[name]))
 
         present = [name for name in names if name in self.files]
         for header in in_parallel(read, present, self.store):
@@ -258,6 +290,20 @@ class Checkpoint:
             if (first := tensors.setdefault(tensor.name, tensor)) is not tensor:
                 text = f"{tensor.name} is in both {first.file} and {header.file}; remove one"
                 self.problems.append(Problem(tensor.name, text))
+
+
+def read_any_header(file: File) -> Header:
+    if not file.name.endswith(TORCH_SUFFIXES):
+        return read_header(file)
+    from fp8conv.checkpoint.torch_file import read_torch_header  # It imports torch.
+
+    return read_torch_header(file)
+
+
+def public_name(store: Store, name: str = "") -> str:
+    """A local path is given without the folders above it, which may be private."""
+    place = store.describe(name)
+    return place if store.remote else os.path.basename(os.path.abspath(place))
 
 
 def in_parallel(function: Callable[[Any], T], items: list[Any], store: Store) -> Iterable[T]:

@@ -2,10 +2,11 @@
 
 import math
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from fp8conv.checkpoint.header import Shape, Tensor
+from fp8conv.checkpoint.lazy import Lazy
 from fp8conv.formats.format import Format, Part
 
 
@@ -61,6 +62,40 @@ class Encoding(Struct, frozen=True, gc=False):
         return [*self.parts.values(), *vectors]
 
 
+class Lengths(Struct, frozen=True):
+    """DoRA's length for each row or, `of_columns`, for each column."""
+
+    tensor: Tensor
+    of_columns: bool
+    factors: Lazy[bytes] = field(default_factory=Lazy)  # Those of columns take a pass of their own.
+
+
+class Update(Struct, frozen=True, gc=False):
+    """An adapter adds `scale * left @ right` to a matrix as it is stored, or to each of a stack.
+
+    All its tensors are float32.
+    """
+
+    left: Tensor
+    right: Tensor
+    scale: float
+    is_rounded: bool = False  # To the weight's type, before it is added.
+    lengths: Lengths | None = None
+
+    @property
+    def inputs(self) -> list[Tensor]:
+        return [self.left, self.right, *([self.lengths.tensor] if self.lengths else ())]
+
+    def of_matrix(self, index: int) -> "Update":
+        """The update of one matrix of a stack."""
+        left, right = (_part_of(each, index, each.shape[0]) for each in (self.left, self.right))
+        return replace(
+            self,
+            left=replace(left, shape=left.shape[1:]),
+            right=replace(right, shape=right.shape[1:]),
+        )
+
+
 class Weight(Struct, frozen=True, gc=False):
     """`name` and `shape` are those of the values. `tensor` holds the values, or their codes."""
 
@@ -68,11 +103,13 @@ class Weight(Struct, frozen=True, gc=False):
     shape: Shape
     tensor: Tensor
     encoding: Encoding | None = None
+    update: Update | None = None
 
     @property
     def inputs(self) -> list[Tensor]:
         """The tensors that are read to get the values."""
-        return self.encoding.inputs if self.encoding else [self.tensor]
+        own = self.encoding.inputs if self.encoding else [self.tensor]
+        return own + self.update.inputs if self.update else own
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -80,18 +117,25 @@ class Weight(Struct, frozen=True, gc=False):
         if self.encoding is None:
             return [self.tensor]
         copy = self.encoding.columnwise
-        return [*self.inputs, *self.encoding.extras, *(copy.inputs if copy else ())]
+        return [*self.encoding.inputs, *self.encoding.extras, *(copy.inputs if copy else ())]
 
     @property
     def plain_dtype(self) -> str:
         """Its dtype if it is written unquantized and nobody has asked for another."""
         return "BF16" if self.encoding else self.tensor.dtype
 
+    @property
+    def is_one_matrix(self) -> bool:
+        """Whether its codes or its update treat it as one matrix, whatever its shape."""
+        if self.update:
+            return len(self.update.left.shape) == 2
+        return self.encoding is not None and self.encoding.is_one_matrix
+
     def matrices(self) -> list["Weight"]:
         """A weight of more than two dimensions is a stack of matrices. These are they."""
         if len(self.shape) == 2:
             return [self]
-        if self.encoding and self.encoding.is_one_matrix:
+        if self.is_one_matrix:
             return [self.as_one_matrix()]
         count = math.prod(self.shape[:-2])
         return [self._matrix(index, count) for index in range(count)]
@@ -101,16 +145,20 @@ class Weight(Struct, frozen=True, gc=False):
 
     def _matrix(self, index: int, count: int) -> "Weight":
         def cut(tensor: Tensor) -> Tensor:
-            if math.prod(tensor.shape) == 1:  # One scale serves the whole stack.
-                return tensor
-            size = tensor.size // count
-            offset, bytes_after = tensor.offset + index * size, (count - 1 - index) * size
-            return replace(tensor, offset=offset, size=size, bytes_after=bytes_after)
+            is_for_all = math.prod(tensor.shape) == 1  # One scale serves the whole stack.
+            return tensor if is_for_all else _part_of(tensor, index, count)
 
         encoding = self.encoding
         if encoding:
             encoding = replace(encoding, parts={p: cut(t) for p, t in encoding.parts.items()})
-        return Weight(self.name, self.shape[-2:], cut(self.tensor), encoding)
+        update = self.update.of_matrix(index) if self.update else None
+        return Weight(self.name, self.shape[-2:], cut(self.tensor), encoding, update)
+
+
+def _part_of(tensor: Tensor, index: int, count: int) -> Tensor:
+    size = tensor.size // count
+    offset, bytes_after = tensor.offset + index * size, (count - 1 - index) * size
+    return replace(tensor, offset=offset, size=size, bytes_after=bytes_after)
 
 
 def one_matrix(shape: Shape) -> Shape:

@@ -33,11 +33,19 @@ def _recipe_names() -> list[str]:
     return list(built_in_recipes())
 
 
-_CHECKPOINT = "A folder, a .safetensors file, a Hub model (owner/name) or a URL such as s3://..."
+_CHECKPOINT = (
+    "A folder, a .safetensors or torch file, a Hub model (owner/name) or a URL such as s3://..."
+)
 Source = Annotated[str, typer.Argument(metavar="SRC", help=_CHECKPOINT)]
 Checkpoint = Annotated[str, typer.Argument(metavar="PATH", help=_CHECKPOINT)]
 Destination = Annotated[
     str, typer.Argument(metavar="DST", help="A new or empty folder, a .safetensors file or a URL.")
+]
+Adapter = Annotated[
+    str | None,
+    typer.Option(
+        metavar="PATH", help="Merge this PEFT LoRA into the source: a folder, a Hub id or a URL."
+    ),
 ]
 Device = Annotated[
     str, typer.Option("--device", metavar="DEVICE", help="auto, cpu, cuda or cuda:0,1.")
@@ -121,15 +129,16 @@ def quantize(
     source: Source,
     destination: Destination,
     recipe: Annotated[
-        str,
+        str | None,
         typer.Option(
             "--recipe",
             "-r",
             metavar="RECIPE",
             autocompletion=_recipe_names,
-            help="A built-in name or a YAML file.",
+            help="A built-in name or a YAML file. The default is fp8-channel, or diffusers-fp8 "
+            "for a diffusers model.",
         ),
-    ] = "fp8-channel",
+    ] = None,
     target: Annotated[
         str | None,
         typer.Option(
@@ -137,9 +146,14 @@ def quantize(
             help="Write this dialect instead of the recipe's, such as modelopt or raw.",
         ),
     ] = None,
+    adapter: Adapter = None,
     fit: Annotated[
         bool,
         typer.Option("--fit", help="Run the model, and choose the codes that keep its outputs."),
+    ] = False,
+    card: Annotated[
+        bool,
+        typer.Option("--card", help="Add the base model, recipe and figures to the model card."),
     ] = False,
     dry_run: DryRun = False,
     min_sqnr: MinSqnr = None,
@@ -167,10 +181,11 @@ def quantize(
     Examples:
       fp8conv quantize Qwen/Qwen3-8B qwen-fp8
       fp8conv quantize Qwen/Qwen3-8B qwen-fp4 -r nvfp4 --fit
+      fp8conv quantize Qwen/Qwen3-8B release --adapter ./lora --card
       fp8conv quantize ./model out -r fp8-block --min-sqnr 30 --json
       fp8conv quantize flux.safetensors flux-fp8.safetensors -r comfyui-fp8
     """
-    with session(json, quiet, report, (source, destination)) as progress:
+    with session(json, quiet) as progress:
         from fp8conv.commands.convert import quantize
 
         summary = quantize(
@@ -178,7 +193,10 @@ def quantize(
             destination,
             recipe,
             target=target,
+            adapter=adapter,
             fit=fit,
+            card=card,
+            report=report,
             min_sqnr=min_sqnr,
             text=text,
             tokens=tokens,
@@ -195,7 +213,7 @@ def quantize(
             ray=ray,
             progress=progress,
         )
-    finish(summary, json, quiet, report)
+    finish(summary, json, quiet)
 
 
 @app.command()
@@ -204,6 +222,7 @@ def verify(
     source: Annotated[
         str | None, typer.Option(metavar="SRC", help="Compare each tensor with this original.")
     ] = None,
+    adapter: Adapter = None,
     min_sqnr: MinSqnr = None,
     logits: Annotated[
         bool,
@@ -238,13 +257,15 @@ def verify(
       fp8conv verify qwen-fp8
       fp8conv verify qwen-fp8 --source Qwen/Qwen3-8B --min-sqnr 30 --logits
     """
-    with session(json, quiet, report, (path, source)) as progress:
+    with session(json, quiet) as progress:
         from fp8conv.commands.verify import verify
 
         verdict = verify(
             path,
             source,
             min_sqnr=min_sqnr,
+            adapter=adapter,
+            report=report,
             logits=logits,
             text=text,
             tokens=tokens,
@@ -257,7 +278,7 @@ def verify(
             ray=ray,
             progress=progress,
         )
-    finish(verdict, json, quiet and verdict.ok, report)
+    finish(verdict, json, quiet and verdict.ok)
     raise typer.Exit(0 if verdict.ok else 1)
 
 
@@ -326,6 +347,7 @@ def inspect(path: Checkpoint, revision: Revision = None, json: Json = False) -> 
 def calibrate(
     source: Source,
     output: Annotated[str, typer.Argument(metavar="OUT", help="The .safetensors file to write.")],
+    adapter: Adapter = None,
     text: Text = None,
     tokens: Tokens = None,
     seed: Seed = 0,
@@ -353,6 +375,7 @@ def calibrate(
             text,
             tokens=tokens,
             seed=seed,
+            adapter=adapter,
             dtype=dtype,
             device=device,
             overwrite=overwrite,
@@ -411,7 +434,9 @@ def main() -> None:
     except Exception:  # Python would exit with 1, which means that a check failed.
         traceback.print_exc()
         status = MACHINE_FAILED
-    if "torch" in sys.modules or "ray" in sys.modules:  # They have processes and files to tidy.
+    if (
+        "transformers" in sys.modules or "ray" in sys.modules
+    ):  # They have processes and files to tidy.
         gc.freeze()  # Otherwise Python spends over a second searching their objects for garbage.
         sys.exit(status)
     for stream in filter(None, (sys.stdout, sys.stderr)):

@@ -5,15 +5,10 @@ import sys
 import time
 from typing import Any, Self
 
+from fp8conv.errors import size_text
+
 BAR_AFTER = 0.3  # Seconds. Shorter jobs are done before a bar could be read.
 LINE_EVERY = 10.0
-
-
-def size_text(size: float) -> str:
-    for unit, factor in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if size >= factor:
-            return f"{size / factor:.{2 if size < 10 * factor else 1}f} {unit}"
-    return f"{size:.0f} B"
 
 
 class ProgressDisplay:

@@ -69,35 +69,16 @@ def _reporting(json: bool) -> Iterator[None]:
 
 
 @contextmanager
-def session(
-    json: bool, quiet: bool, report: str | None = None, checkpoints: tuple[str | None, ...] = ()
-) -> Iterator[Callable[[int, int], None] | None]:
+def session(json: bool, quiet: bool) -> Iterator[Callable[[int, int], None] | None]:
     """Yield the progress callback. Whatever libraries print meanwhile goes to stderr."""
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
     with _reporting(json), redirect_stdout(sys.stderr), ProgressDisplay() as display:
-        if report:
-            from fp8conv.cli.report import require_writable
-
-            require_writable(report, checkpoints)
-        try:
-            yield None if quiet else display.update
-        except CheckError as failure:
-            if failure.summary:
-                _write_report(failure.summary, report)
-            raise
+        yield None if quiet else display.update
 
 
-def _write_report(result: Any, report: str | None) -> None:
-    if report:
-        from fp8conv.cli.report import write_report
-
-        write_report(result, report)
-
-
-def finish(result: Any, json: bool, quiet: bool, report: str | None = None) -> None:
+def finish(result: Any, json: bool, quiet: bool) -> None:
     with _reporting(json):
-        _write_report(result, report)
         if json or not quiet:
             from fp8conv.cli.text import result_fields, result_text
 

@@ -10,14 +10,13 @@ import msgspec
 from fp8conv import _native
 from fp8conv.architectures.names import fold
 from fp8conv.checkpoint.side_files import NOT_NEEDED
-from fp8conv.cli.progress import size_text
 from fp8conv.commands.collector import paused_collector
 from fp8conv.commands.inspect import Inspection, Row, describe_entries, fold_rows
-from fp8conv.commands.results import Summary, Verdict
+from fp8conv.commands.results import Summary, Verdict, keep_rules
 from fp8conv.dialects import TARGETS
-from fp8conv.errors import InputError, counted, printable, some
+from fp8conv.errors import InputError, counted, printable, size_text, some
 from fp8conv.manifest.version1 import FitRecord, Manifest
-from fp8conv.model.results import Calibration, LayerHarm, Logits
+from fp8conv.model.results import Calibration, Logits
 from fp8conv.plan.fitted import NEAREST
 from fp8conv.recipes.recipe import (
     AUTO,
@@ -31,7 +30,6 @@ from fp8conv.runtime.devices import gpu_names
 from fp8conv.version import VERSION
 
 MAX_PROBLEMS = 50
-WORST_LAYERS = 5
 
 
 def result_text(result: Summary | Verdict | Inspection | Calibration) -> str:
@@ -73,6 +71,8 @@ def _table(rows: list[Row]) -> Iterator[str]:
     sections: dict[str, list[Row]] = {}
     for row in sorted(rows, key=lambda row: (row.scheme is None, row.name)):
         sections.setdefault(row.scheme or f"kept: {row.kept}", []).append(row)
+    yield ""
+    yield f"  {'name':<39} {'count':>6} {'shape':>12} {'size':>9} {'SQNR':>8}"
     for heading, members in sections.items():
         yield ""
         yield from textwrap.wrap(heading, 80, subsequent_indent="      ")
@@ -120,9 +120,9 @@ def _summary(summary: Summary) -> Iterator[str]:
         yield from _field("set aside", f"{name}, which had changed, is now {place}")
     for note in summary.notes:
         yield from _field("note", note)
-    if summary.load_with:
+    if script := summary.load_pipeline_with or summary.load_with:
         yield "Load it with:"
-        yield f"  {summary.load_with}"  # Not wrapped, so that it can be copied.
+        yield from script.split("\n")  # Neither wrapped nor indented, so that it can be copied.
 
 
 def _fit(summary: Summary, fit: FitRecord) -> Iterator[str]:
@@ -189,18 +189,6 @@ def _logits(logits: Logits) -> Iterator[str]:
         yield from keep_rules(logits.layers).splitlines()
 
 
-def keep_rules(layers: list[LayerHarm]) -> str:
-    """The worst few layers, as YAML."""
-    lines = ["rules:"]
-    for layer in layers[:WORST_LAYERS]:
-        lines.append(
-            f"  # {layer.share:.1%} of the error; keeping it adds {size_text(layer.keep_bytes)}"
-        )
-        for pattern in layer.keep:
-            lines.append(f"  - {{match: {msgspec.json.encode(pattern).decode()}, keep: true}}")
-    return "\n".join(lines)
-
-
 def _inspection(inspection: Inspection) -> Iterator[str]:
     yield inspection.path + (f" at {inspection.revision}" if inspection.revision else "")
     manifest = "with" if inspection.has_manifest else "without"
@@ -212,6 +200,12 @@ def _inspection(inspection: Inspection) -> Iterator[str]:
     )
     counts = [f"{count:,} {scheme}" for scheme, count in inspection.schemes.items()]
     yield from _field("weights", ", ".join([*counts, f"{sum(inspection.kept.values()):,} kept"]))
+    if inspection.activation_scales:
+        yield from _field(
+            "inputs", counted(inspection.activation_scales, "static activation scale")
+        )
+    if inspection.kv_scales:
+        yield from _field("KV cache", counted(inspection.kv_scales, "scale"))
     if inspection.tensor_parallel:
         yield from _field(
             "parallel", f"tensor-parallel sizes {', '.join(map(str, inspection.tensor_parallel))}"

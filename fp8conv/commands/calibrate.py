@@ -1,10 +1,10 @@
 """calibrate runs text through a model, and writes a static scale for each layer's input."""
 
+from fp8conv.adapters.source import open_source
 from fp8conv.architectures import experts
 from fp8conv.checkpoint.header import Output, read_header, write_header
-from fp8conv.checkpoint.source import Checkpoint
 from fp8conv.checkpoint.weights import module_of
-from fp8conv.dialects.reading import Contents, read_sound_contents
+from fp8conv.dialects.reading import Contents
 from fp8conv.errors import InputError
 from fp8conv.formats.types import BYTE_ELEMENTS, Element
 from fp8conv.model.results import Calibration
@@ -21,6 +21,7 @@ def calibrate(
     output: PathOrUrl,
     text: TextFiles = None,
     *,
+    adapter: PathOrUrl | None = None,
     tokens: int | None = None,
     seed: int = 0,
     dtype: str = "e4m3",
@@ -37,10 +38,10 @@ def calibrate(
     if name is None:
         raise InputError(f"the output is one file; end its name in {SUFFIX}")
     _require_replaceable(store, name, overwrite)
-    data, checkpoint = TextOptions.checked(text, tokens, seed), Checkpoint(source, revision)
+    data = TextOptions.checked(text, tokens, seed)
+    checkpoint, contents = open_source(source, revision, adapter)
     if Place(store, name).lies_in(Place(checkpoint.store, checkpoint.single_file or "")):
         raise InputError(f"{store.describe(name)} lies inside {checkpoint}; put it beside")
-    contents = read_sound_contents(checkpoint)
 
     from fp8conv.model.statistics import measure_statistics
 

@@ -1,20 +1,21 @@
 """quantize and dequantize. They make different plans, and write them in the same way."""
 
 import math
-import os
 import time
 from collections.abc import Callable, Sequence
 from typing import TypedDict, Unpack
 
 from msgspec.structs import replace
 
+from fp8conv.adapters.source import open_source
 from fp8conv.checkpoint.side_files import Patterns
 from fp8conv.checkpoint.source import Checkpoint
 from fp8conv.commands.collector import paused_collector, running_collector
 from fp8conv.commands.fitting import Fitting
+from fp8conv.commands.reporting import with_report
 from fp8conv.commands.results import Finding, Summary, ranked
 from fp8conv.dialects import TARGETS
-from fp8conv.dialects.reading import Contents, read_sound_contents
+from fp8conv.dialects.reading import Opened, read_sound_contents
 from fp8conv.errors import CheckError, InputError, nearest, some
 from fp8conv.manifest.recipes import recorded_scheme
 from fp8conv.manifest.version1 import Manifest
@@ -25,12 +26,17 @@ from fp8conv.plan.conversion import Conversion
 from fp8conv.plan.dequantize import plan_dequantize
 from fp8conv.plan.plan import Plan
 from fp8conv.plan.quantize import plan_quantize
-from fp8conv.recipes.recipe import AUTO, DEFAULT_RECIPE, load_recipe
+from fp8conv.recipes.recipe import (
+    AUTO,
+    DEFAULT_RECIPE,
+    DIFFUSERS_RECIPE,
+    Recipe,
+    RecipeSource,
+    load_recipe,
+)
 from fp8conv.runtime.executor import Progress
 from fp8conv.runtime.opening import open_executor
 from fp8conv.storage.locate import PathOrUrl, Place
-
-Planner = Callable[[Checkpoint, Contents, Destination], Conversion]
 
 
 class Options(TypedDict, total=False):
@@ -52,17 +58,62 @@ class Options(TypedDict, total=False):
 def quantize(
     source: PathOrUrl,
     destination: PathOrUrl,
-    recipe: str | os.PathLike[str] = DEFAULT_RECIPE,
+    recipe: RecipeSource | None = None,
     *,
     target: str | None = None,
+    adapter: PathOrUrl | None = None,
     fit: bool = False,
+    card: bool = False,
     min_sqnr: float | None = None,
     text: TextFiles = None,
     tokens: int | None = None,
     seed: int = 0,
+    report: PathOrUrl | None = None,
     **options: Unpack[Options],
 ) -> Summary:
-    """Quantize a checkpoint by a built-in recipe or a YAML file. Raises an `Fp8convError`."""
+    """Quantize a checkpoint by a built-in recipe, a YAML file or a dict. Raises an `Fp8convError`.
+
+    The default recipe is `fp8-channel` or, for a diffusers model, `diffusers-fp8`.
+    """
+    loaded = _with_options(DEFAULT_RECIPE if recipe is None else recipe, target, fit)
+    require_number(min_sqnr)
+    data = TextOptions.checked(text, tokens, seed)
+    if data != TextOptions() and not (loaded.fit or loaded.needs_statistics):
+        raise InputError(
+            "--text, --tokens and --seed are for --fit, and for recipes with activations: static "
+            "or kv_cache: fp8"
+        )
+    device, progress = options.get("device", "auto"), options.get("progress")
+
+    def plan(place: Destination) -> Plan:
+        checkpoint, contents = opened = open_source(source, options.get("revision"), adapter)
+        _require_apart(checkpoint, place)
+        chosen, single_file = loaded, place.single_file is not None
+        if recipe is None and target is None and checkpoint.diffusers_class:
+            chosen = _with_options(DIFFUSERS_RECIPE, target, fit)
+        # Planning first, without statistics, reports a wrong recipe before the model is run.
+        conversion = plan_quantize(checkpoint, contents, chosen, single_file)
+        first = _make_plan(opened, conversion, place, options, card)
+        if chosen.fit or not chosen.needs_statistics or options.get("dry_run"):
+            return first
+        from fp8conv.model.statistics import measure_statistics
+
+        require_usable(place)
+        with running_collector():
+            statistics = measure_statistics(checkpoint, contents, data, device, progress)
+        return first.with_conversion(
+            plan_quantize(checkpoint, contents, chosen, single_file, statistics)
+        )
+
+    fitting = Fitting(loaded, data, device, progress) if loaded.fit else None
+    return with_report(
+        lambda: _convert(destination, plan, min_sqnr, options, fitting),
+        report,
+        checkpoints=(source, destination, adapter),
+    )
+
+
+def _with_options(recipe: RecipeSource, target: str | None, fit: bool) -> Recipe:
     loaded = load_recipe(recipe, TARGETS)
     if target is not None:
         if target.lower() not in (AUTO, *TARGETS):
@@ -73,31 +124,7 @@ def quantize(
     if fit and not loaded.fit:
         loaded = replace(loaded, fit=True)
     loaded.require_can_fit()
-    require_number(min_sqnr)
-
-    data = TextOptions.checked(text, tokens, seed)
-    if data != TextOptions() and not (loaded.fit or loaded.needs_statistics):
-        raise InputError(
-            "--text, --tokens and --seed are for --fit, and for recipes with activations: static "
-            "or kv_cache: fp8"
-        )
-    device, progress = options.get("device", "auto"), options.get("progress")
-
-    def plan(checkpoint: Checkpoint, contents: Contents, place: Destination) -> Conversion:
-        single_file = place.single_file is not None
-        # Planning first, without statistics, reports a wrong recipe before the model is run.
-        conversion = plan_quantize(checkpoint, contents, loaded, single_file)
-        if loaded.fit or not loaded.needs_statistics or options.get("dry_run"):
-            return conversion
-        from fp8conv.model.statistics import measure_statistics
-
-        require_usable(place)
-        with running_collector():
-            statistics = measure_statistics(checkpoint, contents, data, device, progress)
-        return plan_quantize(checkpoint, contents, loaded, single_file, statistics)
-
-    fitting = Fitting(loaded, data, device, progress) if loaded.fit else None
-    return _convert(source, destination, plan, min_sqnr, options, fitting)
+    return loaded
 
 
 def dequantize(
@@ -105,10 +132,13 @@ def dequantize(
 ) -> Summary:
     """Decode a quantized checkpoint to `bf16`, `f16` or `f32`. Raises an `Fp8convError`."""
 
-    def plan(checkpoint: Checkpoint, contents: Contents, place: Destination) -> Conversion:
-        return plan_dequantize(checkpoint, contents, dtype.lower())
+    def plan(place: Destination) -> Plan:
+        checkpoint = Checkpoint(source, options.get("revision"))
+        _require_apart(checkpoint, place)
+        opened = Opened(checkpoint, read_sound_contents(checkpoint))
+        return _make_plan(opened, plan_dequantize(*opened, dtype.lower()), place, options)
 
-    return _convert(source, destination, plan, None, options)
+    return _convert(destination, plan, None, options)
 
 
 def require_number(min_sqnr: float | None) -> None:
@@ -119,12 +149,14 @@ def require_number(min_sqnr: float | None) -> None:
 def _require_apart(source: Checkpoint, destination: Destination) -> None:
     written = Place(destination.store, destination.single_file or "")
     # Through links, a source's files can lie anywhere.
-    names = [file.name for file in source.own_files()] + sorted(source.needed_files.names)
-    read = [Place(source.store, name) for name in names]
-    whole = Place(source.store, source.single_file or "")
-    if written.lies_in(whole) or any(place.lies_in(written) for place in (whole, *read)):
+    read = [Place(file.store, file.name) for file in source.own_files()]
+    read += [Place(source.store, name) for name in sorted(source.needed_files.names)]
+    wholes = [Place(source.location.store, source.single_file or "")]
+    wholes += [Place(source.adapter.store)] if source.adapter else []
+    if any(map(written.lies_in, wholes)) or any(place.lies_in(written) for place in wholes + read):
+        inputs = f"{source} (or its adapter)" if source.adapter else source
         raise InputError(
-            f"{source} and {destination} are the same or lie one inside the other; choose a "
+            f"{inputs} and {destination} are the same or lie one inside the other; choose a "
             "destination apart from the source"
         )
 
@@ -137,18 +169,16 @@ def _patterns(options: Options) -> Patterns:
     )
 
 
-def _make_plan(source: PathOrUrl, place: Destination, planner: Planner, options: Options) -> Plan:
-    checkpoint = Checkpoint(source, options.get("revision"))
-    _require_apart(checkpoint, place)
-    contents = read_sound_contents(checkpoint)
-    conversion, shard_size = planner(checkpoint, contents, place), options.get("max_shard_size")
-    return Plan(checkpoint, contents, conversion, place.single_file, shard_size, _patterns(options))
+def _make_plan(
+    source: Opened, conversion: Conversion, place: Destination, options: Options, card: bool = False
+) -> Plan:
+    shard_size = options.get("max_shard_size")
+    return Plan(*source, conversion, place.single_file, shard_size, _patterns(options), card)
 
 
 def _convert(
-    source: PathOrUrl,
     destination: PathOrUrl,
-    planner: Planner,
+    planner: Callable[[Destination], Plan],
     min_sqnr: float | None,
     options: Options,
     fitting: Fitting | None = None,
@@ -158,13 +188,13 @@ def _convert(
     start, place = time.monotonic(), Destination(destination, options.get("sync", True))
     if options.get("dry_run"):
         with paused_collector():
-            plan = _make_plan(source, place, planner, options)
+            plan = planner(place)
             return _summary(plan, place, plan.planned_manifest(), "planned", start)
 
     device, workers, ray = options.get("device", "auto"), options.get("workers"), options.get("ray")
     with open_executor(device, workers, ray) as executor:  # A GPU starts while the plan is made.
         with paused_collector():
-            plan = _make_plan(source, place, planner, options)
+            plan = planner(place)
 
         def gate(manifest: Manifest) -> None:
             assert min_sqnr is not None
@@ -242,6 +272,7 @@ def _summary(
         set_aside={},
         notes=manifest.notes,
         load_with=conversion.dialect.loading_call(checkpoint, str(place)),
+        load_pipeline_with=conversion.dialect.pipeline_script(checkpoint, str(place)),
         problems=[],
         tensors=manifest.tensors,
     )

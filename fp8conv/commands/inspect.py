@@ -39,6 +39,8 @@ class Inspection(Struct, kw_only=True):
     bytes_by_dtype: dict[str, int]
     schemes: dict[str, int]
     kept: dict[str, int]
+    activation_scales: int  # Static ones.
+    kv_scales: int
     tensor_parallel: list[int] | None
     worst: list[Worst]
     rows: list[Row]
@@ -75,6 +77,8 @@ def inspect(path: PathOrUrl, *, revision: str | None = None) -> Inspection:
         bytes_by_dtype=dict(by_dtype.most_common()),
         schemes=dict(schemes.most_common()),
         kept=dict(kept.most_common()),
+        activation_scales=len(contents.activation_scales()),
+        kv_scales=len(contents.kv_scales()),
         tensor_parallel=manifest.tensor_parallel if manifest else None,
         worst=ranked(tensors)[:10],
         rows=rows,

@@ -2,11 +2,15 @@
 
 from collections.abc import Mapping
 
+import msgspec
 from msgspec import Struct
 
+from fp8conv.errors import size_text
 from fp8conv.manifest.version1 import Entry, ErrorFigures, FitRecord
-from fp8conv.model.results import Logits
+from fp8conv.model.results import LayerHarm, Logits
 from fp8conv.recipes.scheme import Scheme
+
+WORST_LAYERS = 5
 
 
 class Worst(Struct):
@@ -46,6 +50,7 @@ class Summary(Struct, kw_only=True):
     set_aside: dict[str, str]  # Where --overwrite moved each file that it could not delete.
     notes: list[str]
     load_with: str | None  # The Python call that loads the output, if it needs arguments.
+    load_pipeline_with: str | None  # The lines that load it into the pipeline that it came from.
     problems: list[Finding]
     tensors: dict[str, Entry]
 
@@ -85,3 +90,15 @@ def ranked(tensors: Mapping[str, Entry | Described]) -> list[Worst]:
 def ranked_errors(errors: Mapping[str, ErrorFigures | None]) -> list[Worst]:
     found = [Worst(name, e.sqnr) for name, e in errors.items() if e and e.sqnr is not None]
     return sorted(found, key=lambda worst: worst.sqnr)
+
+
+def keep_rules(layers: list[LayerHarm]) -> str:
+    """The worst few layers, as YAML."""
+    lines = ["rules:"]
+    for layer in layers[:WORST_LAYERS]:
+        lines.append(
+            f"  # {layer.share:.1%} of the error; keeping it adds {size_text(layer.keep_bytes)}"
+        )
+        for pattern in layer.keep:
+            lines.append(f"  - {{match: {msgspec.json.encode(pattern).decode()}, keep: true}}")
+    return "\n".join(lines)

@@ -10,7 +10,8 @@ from fp8conv.commands.checks.verification import Verification
 from fp8conv.commands.collector import paused_collector
 from fp8conv.commands.convert import require_number
 from fp8conv.commands.inspect import describe
-from fp8conv.commands.results import Finding, Verdict, Worst, ranked_errors
+from fp8conv.commands.reporting import with_report
+from fp8conv.commands.results import Finding, Verdict, ranked_errors
 from fp8conv.dialects.reading import Opened
 from fp8conv.errors import CheckError, InputError
 from fp8conv.model.results import Logits
@@ -24,6 +25,7 @@ def verify(
     path: PathOrUrl,
     source: PathOrUrl | None = None,
     *,
+    adapter: PathOrUrl | None = None,
     min_sqnr: float | None = None,
     logits: bool = False,
     text: TextFiles = None,
@@ -35,6 +37,7 @@ def verify(
     workers: int | None = None,
     revision: str | None = None,
     ray: str | None = None,
+    report: PathOrUrl | None = None,
     progress: Progress | None = None,
 ) -> Verdict:
     """Check a checkpoint. A failed check is not raised: it makes the verdict's `ok` false.
@@ -44,54 +47,61 @@ def verify(
     require_number(min_sqnr)
     data = TextOptions.checked(text, tokens)
     gates = Gates(max_kl=max_kl, min_top1=min_top1, max_perplexity_ratio=max_perplexity_ratio)
-    if logits and source is None:
-        raise InputError("--logits needs --source")
+    if source is None and (logits or adapter is not None):
+        raise InputError(f"{'--logits' if logits else '--adapter'} needs --source")
     if not logits and (data != TextOptions() or gates != Gates()):
         raise InputError(
             "--text, --tokens, --max-kl, --min-top1 and --max-perplexity-ratio need --logits"
         )
-    start = time.monotonic()
-    with open_executor(device, workers, ray) as executor:
-        with paused_collector():
-            check = Verification(Checkpoint(path, None if source else revision))
-            if min_sqnr is not None and source is None and check.manifest is None:
-                raise InputError("--min-sqnr needs --source, as there is no manifest with figures")
-            if source is not None:
-                check.open_source(source, revision)
-        with ThreadPoolExecutor(1) as background:
-            if logits:  # Importing torch takes seconds, and reading leaves Python mostly idle.
-                background.submit(import_module, "fp8conv.model.logits")
-            check.read(executor, progress)
-        used = executor.describe()
 
+    def run() -> Verdict:
+        start = time.monotonic()
+        with open_executor(device, workers, ray) as executor:
+            with paused_collector():
+                check = Verification(Checkpoint(path, None if source else revision))
+                if min_sqnr is not None and source is None and check.manifest is None:
+                    raise InputError(
+                        "--min-sqnr needs --source, as there is no manifest with figures"
+                    )
+                if source is not None:
+                    check.open_source(source, revision, adapter)
+            with ThreadPoolExecutor(1) as background:
+                if logits:  # Importing torch takes seconds, and reading leaves Python mostly idle.
+                    background.submit(import_module, "fp8conv.model.logits")
+                check.read(executor, progress)
+            used = executor.describe()
+
+        if min_sqnr is not None:
+            _check_min_sqnr(check, min_sqnr, measured=source is not None)
+        measured = _run_model(check, data, gates, device, progress) if logits else None
+        return _verdict(check, measured, used, start)
+
+    return with_report(run, report, checkpoints=(path, source, adapter))
+
+
+def _verdict(check: Verification, logits: Logits | None, device: str, start: float) -> Verdict:
     tensors = describe(check.contents, check.manifest, check.family)
     for name, described in tensors.items():
         described.error = check.errors.get(name)
     worst = ranked_errors(check.errors)
-    if min_sqnr is not None:
-        _check_min_sqnr(check, worst, min_sqnr, measured=source is not None)
-    measured = _run_model(check, data, gates, device, progress) if logits else None
-
     problems = {problem.text: Finding(problem.name, problem.text) for problem in check.problems}
     return Verdict(
         ok=not problems,
         path=str(check.checkpoint),
         dialect=check.contents.declaration.label,
-        device=used,
+        device=device,
         seconds=round(time.monotonic() - start, 3),
         problems=list(problems.values()),
         checked=check.checked,
         skipped=check.skipped,
         notes=check.notes,
         worst=worst[0] if worst else None,
-        logits=measured,
+        logits=logits,
         tensors=tensors,
     )
 
 
-def _check_min_sqnr(
-    check: Verification, worst: list[Worst], min_sqnr: float, measured: bool
-) -> None:
+def _check_min_sqnr(check: Verification, min_sqnr: float, measured: bool) -> None:
     if not any(check.errors.values()):
         text = "has no error figures to hold against --min-sqnr"
         check.fail(str(check.checkpoint), text, fatal=False)
@@ -99,7 +109,7 @@ def _check_min_sqnr(
     check.checked.append(
         "the least SQNR" if measured else "the least SQNR (as the manifest records it)"
     )
-    for tensor in worst:
+    for tensor in ranked_errors(check.errors):
         if tensor.sqnr < min_sqnr:
             text = f"has an SQNR of {tensor.sqnr} dB, below --min-sqnr {min_sqnr:g}"
             check.fail(tensor.name, text, fatal=False)

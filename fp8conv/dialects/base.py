@@ -17,7 +17,7 @@ from fp8conv.checkpoint.weights import Quirk, sibling
 from fp8conv.errors import InputError
 from fp8conv.formats.format import BLOCK, Format, Part, PartType, Size
 from fp8conv.formats.types import LINEAR, ScaleLayout
-from fp8conv.recipes.recipe import Activations, is_static
+from fp8conv.recipes.recipe import Activations, LayerScheme, is_static
 from fp8conv.recipes.scheme import ElementName, Scheme
 
 Json = dict[str, Any]
@@ -80,16 +80,19 @@ class Dialect(ABC):
         """The Python that loads an output, if that needs special arguments."""
         return None
 
+    def pipeline_script(self, source: Checkpoint, output: str) -> str | None:
+        """The lines of Python that put an output into the pipeline that its source belongs to."""
+        return None
+
 
 class Layers(Struct, kw_only=True):
     """What a plan does with a model's modules. A target derives its config from this."""
 
     family: Family
-    quantized: dict[Scheme, list[str]]
+    quantized: dict[LayerScheme, list[str]]
     kept: list[str]  # Every unquantized module that a loader might take for a linear layer.
     moved: list[str]  # The unquantized ones that loaders may know under another prefix.
     kept_stacks: list[str]  # Tails of the names of experts that stay stacked.
-    activations: Activations
     kv_scales: Literal["tensor", "head"] | None  # What each scale of the KV cache covers.
     dtype: str  # What most of the quantized weights had.
     is_called_in_parts: bool  # Its usual callers never call the whole model.
@@ -112,9 +115,7 @@ class Target(Dialect):
     any_shape_recipe = "fp8-channel"  # What to suggest when most weights' shapes do not fit.
 
     @abstractmethod
-    def unsupported_reason(
-        self, scheme: Scheme, activations: Activations, for_experts: bool
-    ) -> str | None:
+    def unsupported_reason(self, scheme: LayerScheme, for_experts: bool) -> str | None:
         """Why it cannot express a scheme, if it cannot."""
 
     def unsupported_mixture_reason(self, schemes: Collection[Scheme]) -> str | None:
@@ -128,11 +129,11 @@ class Target(Dialect):
     def require_loadable(self, source: Checkpoint, single_file: bool) -> None:
         """Raise if its loaders would not take this model or destination, or would misread it."""
 
-    def scheme_for_renamed_layers(self, scheme: Scheme, dtype: str) -> Scheme:
+    def scheme_for_renamed_layers(self, scheme: LayerScheme, dtype: str) -> LayerScheme:
         """The scheme to use in a model of this dtype whose layers transformers renames."""
         return scheme
 
-    def stored_format(self, scheme: Scheme, activations: Activations) -> Format:
+    def stored_format(self, scheme: LayerScheme) -> Format:
         return scheme.format
 
     def outputs(self, name: str, shape: Shape, format: Format) -> dict[Part, Output]:
@@ -186,15 +187,16 @@ def is_plain(scheme: Scheme, layout: ScaleLayout = LINEAR) -> bool:
     return scheme.format.scales.layout == layout and not has_extras
 
 
-def activations_of(scheme: Scheme, activations: Activations) -> Activations:
+def activations_of(scheme: LayerScheme) -> Activations:
     """No engine finds the global scale of NVFP4 activations as it runs."""
-    return "none" if scheme.format.is_nvfp4 and activations == "dynamic" else activations
+    is_impossible = scheme.format.is_nvfp4 and scheme.activations == "dynamic"
+    return "none" if is_impossible else scheme.activations
 
 
-def rounded_inputs(scheme: Scheme, activations: Activations) -> Scheme | None:
+def rounded_inputs(scheme: LayerScheme) -> Scheme | None:
     """How engines round the input of a layer whose weights have this scheme, if they do."""
-    format, static = scheme.format, is_static(activations)
-    if activations_of(scheme, activations) == "none":
+    format, static = scheme.format, is_static(scheme.activations)
+    if activations_of(scheme) == "none":
         return None
     if format.is_nvfp4:
         return NVFP4_ACTIVATIONS

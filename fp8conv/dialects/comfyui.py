@@ -23,8 +23,7 @@ from fp8conv.dialects.scale_shapes import ScaleShapes
 from fp8conv.errors import InputError
 from fp8conv.formats.format import MX_GROUP, NVFP4, PER_ROW, PER_TENSOR, Format, ScaleLevel, Size
 from fp8conv.formats.types import E4M3, E5M2, E8M0, F32, INT8, POW2, TILES_128X4, Packing
-from fp8conv.recipes.recipe import Activations, is_static
-from fp8conv.recipes.scheme import Scheme
+from fp8conv.recipes.recipe import Activations, LayerScheme, is_static
 
 _METADATA_KEY, _MARKER, _SENTINEL = "_quantization_metadata", "comfy_quant", "scaled_fp8"
 _MAX_MARKER_BYTES = 65536
@@ -88,20 +87,18 @@ class ComfyUi(Target):
             return None
         return Declaration(dialect=self, label=self.name, layer=layers.get, casts=True)
 
-    def unsupported_reason(
-        self, scheme: Scheme, activations: Activations, for_experts: bool
-    ) -> str | None:
-        name = _format_name(self.stored_format(scheme, activations))
+    def unsupported_reason(self, scheme: LayerScheme, for_experts: bool) -> str | None:
+        name = _format_name(self.stored_format(scheme))
         if name is None or not is_plain(scheme, scheme.format.scales.layout):
             return (
                 "it supports e4m3, e5m2 or int8 per tensor, int8 per row, and MXFP8 and NVFP4 with "
                 f"scale_layout: 128x4 (see the recipes {self.name}-fp8 and {self.name}-mxfp8)"
             )
-        if is_static(activations) and not name.startswith(("float8", "nvfp4")):
+        if is_static(scheme.activations) and not name.startswith(("float8", "nvfp4")):
             return "static activations are supported only with per-tensor FP8 and NVFP4"
         return None
 
-    def stored_format(self, scheme: Scheme, activations: Activations) -> Format:
+    def stored_format(self, scheme: LayerScheme) -> Format:
         format = scheme.format
         return replace(format, packing=_HIGH_FIRST) if format.is_nvfp4 else format
 

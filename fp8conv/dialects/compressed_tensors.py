@@ -45,7 +45,7 @@ from fp8conv.formats.format import (
     ScaleLevel,
 )
 from fp8conv.formats.types import E2M1, E4M3, E8M0, INT4, INT8, UNSIGNED_IN_INT32, GlobalScale
-from fp8conv.recipes.recipe import Activations, is_static
+from fp8conv.recipes.recipe import Activations, LayerScheme, is_static
 from fp8conv.recipes.scheme import ScaleName, Scheme
 
 _PACK_QUANTIZED, _MXFP8_QUANTIZED = "pack-quantized", "mxfp8-quantized"
@@ -91,10 +91,9 @@ class CompressedTensors(EngineTarget):
             for_transformers=True,
         )
 
-    def unsupported_reason(
-        self, scheme: Scheme, activations: Activations, for_experts: bool
-    ) -> str | None:
-        format, static = scheme.format, is_static(activations)
+    def unsupported_reason(self, scheme: LayerScheme, for_experts: bool) -> str | None:
+        format, activations = scheme.format, scheme.activations
+        static = is_static(activations)
         if format.element not in (E4M3, INT8, E2M1) or not is_plain(scheme):
             return (
                 "it supports only e4m3, int8 and e2m1, with linear scales, no padding or smoothing"
@@ -116,15 +115,15 @@ class CompressedTensors(EngineTarget):
         whose = "the group of experts" if for_experts else "the group"
         return f"with these activations, {whose} must be {' or '.join(map(str, groups))}"
 
-    def scheme_for_renamed_layers(self, scheme: Scheme, dtype: str) -> Scheme:
+    def scheme_for_renamed_layers(self, scheme: LayerScheme, dtype: str) -> LayerScheme:
         """transformers 5.17 does not cast a tensor that it renames, and compressed-tensors decodes
         a weight to the type of its scale. Any type but the model's makes the forward pass fail."""
         if scheme.format.scales.type.power_of_two or scheme.format.is_nvfp4:
             return scheme
         return replace(scheme, scale=_SCALE_NAMES[dtype])
 
-    def stored_format(self, scheme: Scheme, activations: Activations) -> Format:
-        if scheme.format.element == INT8 and activations == "none":
+    def stored_format(self, scheme: LayerScheme) -> Format:
+        if scheme.format.element == INT8 and scheme.activations == "none":
             return replace(scheme.format, packing=UNSIGNED_IN_INT32)
         return _NVFP4 if scheme.format.is_nvfp4 else scheme.format
 
@@ -174,8 +173,8 @@ class CompressedTensors(EngineTarget):
         return config | {"config_groups": groups, "ignore": layers.kept + patterns}
 
     def notes(self, layers: Layers) -> list[str]:
-        def is_decoded_by_transformers(scheme: Scheme) -> bool:
-            format = self.stored_format(scheme, layers.activations)
+        def is_decoded_by_transformers(scheme: LayerScheme) -> bool:
+            format = self.stored_format(scheme)
             is_plain_fp8 = format.element == E4M3 and format.group in (PER_ROW, PER_TENSOR)
             return is_plain_fp8 or format.is_packed
 
@@ -203,7 +202,7 @@ class CompressedTensors(EngineTarget):
         if layers.family.never_split:
             return has_single_experts(layers)
         # If some experts are packed, it looks for packed ones in every layer.
-        formats = [self.stored_format(s, layers.activations) for s in expert_schemes(layers)]
+        formats = [self.stored_format(s) for s in expert_schemes(layers)]
         some_are_packed = any(format.is_packed for format in formats)
         some_are_kept = any(map(is_expert, layers.kept))
         return some_are_packed and some_are_kept and not layers.family.always_split
@@ -219,7 +218,7 @@ def _supported_groups(format: Format, activations: Activations, for_experts: boo
     return [PER_ROW, PER_TENSOR, BLOCK]
 
 
-def _config_group(scheme: Scheme, layers: Layers) -> Json:
+def _config_group(scheme: LayerScheme, layers: Layers) -> Json:
     """It has as few keys as will do, because engines pin old releases that refuse unknown keys."""
     format, group = scheme.format, scheme.format.group
     number_type = "int" if format.element.is_integer else "float"
@@ -238,17 +237,17 @@ def _config_group(scheme: Scheme, layers: Layers) -> Json:
         weights = {"strategy": "channel" if group == PER_ROW else "tensor"}
     else:
         weights = {"strategy": "group", "group_size": group.cols}
-    static = is_static(layers.activations)
+    static = is_static(scheme.activations)
     # vLLM's experts take per-tensor weights only with per-tensor activations.
     if (static and not format.is_nvfp4) or (group == PER_TENSOR and expert_schemes(layers)):
         inputs = {"strategy": "tensor"}
 
     common = {"num_bits": format.element.bits, "type": number_type, "symmetric": True}
     input_activations = None
-    if activations_of(scheme, layers.activations) != "none":
+    if activations_of(scheme) != "none":
         input_activations = common | {"dynamic": not static} | inputs
     return {
-        "format": _format_name(format, layers.activations),
+        "format": _format_name(format, scheme.activations),
         "weights": common | {"dynamic": False} | weights,
         "input_activations": input_activations,
     }

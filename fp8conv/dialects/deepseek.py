@@ -35,7 +35,7 @@ from fp8conv.formats.format import (
     Size,
 )
 from fp8conv.formats.types import E4M3, F32, POW2, Packing
-from fp8conv.recipes.recipe import Activations
+from fp8conv.recipes.recipe import LayerScheme
 from fp8conv.recipes.scheme import Scheme
 
 _FORMATS = [Format(E4M3, ScaleLevel(BLOCK, scale_type)) for scale_type in (F32, POW2)]
@@ -113,10 +113,8 @@ class DeepSeek(EngineTarget):
             for_transformers=layer.format.group == BLOCK,
         )
 
-    def unsupported_reason(
-        self, scheme: Scheme, activations: Activations, for_experts: bool
-    ) -> str | None:
-        if scheme.format in _FORMATS and is_plain(scheme) and activations == "dynamic":
+    def unsupported_reason(self, scheme: LayerScheme, for_experts: bool) -> str | None:
+        if scheme.format in _FORMATS and is_plain(scheme) and scheme.activations == "dynamic":
             return None
         return "it supports only e4m3 128x128, with f32 or pow2 scales and dynamic activations"
 

@@ -18,7 +18,7 @@ from fp8conv.dialects.config import (
 from fp8conv.errors import InputError
 from fp8conv.formats.format import ALL, Format, Size
 from fp8conv.formats.types import E2M1
-from fp8conv.recipes.scheme import Scheme
+from fp8conv.recipes.recipe import LayerScheme
 
 _ALTERNATIVES = "-r comfyui-fp8 (for ComfyUI) or --target raw (for your own kernels)"
 _NOT_FOR_TRANSFORMERS = (
@@ -86,9 +86,7 @@ class EngineTarget(Target):
         notes = []
         if self.refusal_for_transformers(layers):
             notes.append(self.note_on_refusal)
-        if any(
-            activations_of(s, layers.activations) != layers.activations for s in layers.quantized
-        ):
+        if any(activations_of(s) != s.activations for s in layers.quantized):
             notes.append("The NVFP4 layers are weight-only, as W4A4 needs activations: static.")
         if name := self._must_become_bf16(layers):
             notes.append(f"The config's dtype is now bfloat16, as loaders run {name} in no other.")
@@ -138,5 +136,5 @@ def has_single_experts(layers: Layers) -> bool:
     return any(parse_single(f"{module}.weight") for modules in lists for module in modules)
 
 
-def expert_schemes(layers: Layers) -> list[Scheme]:
+def expert_schemes(layers: Layers) -> list[LayerScheme]:
     return [scheme for scheme, modules in layers.quantized.items() if any(map(is_expert, modules))]

@@ -11,8 +11,7 @@ from fp8conv.dialects.engines import EngineTarget
 from fp8conv.errors import InputError
 from fp8conv.formats.format import MXFP4, Format
 from fp8conv.formats.types import Packing
-from fp8conv.recipes.recipe import Activations, is_static
-from fp8conv.recipes.scheme import Scheme
+from fp8conv.recipes.recipe import LayerScheme, is_static
 
 _METHOD = "mxfp4"
 # The plain model's stacks are [in, out], and these are [out, in].
@@ -45,16 +44,14 @@ class GptOss(EngineTarget):
                 "--target compressed-tensors"
             )
 
-    def unsupported_reason(
-        self, scheme: Scheme, activations: Activations, for_experts: bool
-    ) -> str | None:
+    def unsupported_reason(self, scheme: LayerScheme, for_experts: bool) -> str | None:
         if not for_experts:
             return "engines quantize only the experts in this dialect"
-        if not scheme.format.is_mxfp4 or not is_plain(scheme) or is_static(activations):
+        if not scheme.format.is_mxfp4 or not is_plain(scheme) or is_static(scheme.activations):
             return "it supports only MXFP4, with linear scales and no static activations"
         return None
 
-    def stored_format(self, scheme: Scheme, activations: Activations) -> Format:
+    def stored_format(self, scheme: LayerScheme) -> Format:
         return _FORMAT
 
     def quantization_config(self, layers: Layers) -> Json:

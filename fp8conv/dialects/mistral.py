@@ -130,7 +130,7 @@ class Mistral(CompressedTensors):
         """Rows move within their head, so a block must hold whole heads."""
         head_size = layers.family.settings.number("head_dim") or BLOCK.rows
         for scheme, modules in layers.quantized.items():
-            format = self.stored_format(scheme, layers.activations)
+            format = self.stored_format(scheme)
             cuts_heads = format.group == BLOCK and BLOCK.rows % head_size
             if (format.packing or cuts_heads) and any(leaf_of(m) in _REORDERED for m in modules):
                 raise InputError(

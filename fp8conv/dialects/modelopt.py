@@ -38,7 +38,7 @@ from fp8conv.formats.format import (
     ScaleLevel,
 )
 from fp8conv.formats.types import E4M3, INT8
-from fp8conv.recipes.recipe import Activations, is_static
+from fp8conv.recipes.recipe import LayerScheme, is_static
 from fp8conv.recipes.scheme import Scheme
 
 _CONFIG_FILE = "hf_quant_config.json"
@@ -99,10 +99,8 @@ class ModelOpt(EngineTarget):
         find = _mixed_finder(config) if config.quant_algo == _MIXED else _uniform_finder(config)
         return Declaration(dialect=self, label=self.name, layer=find, kv_cache=_kv_cache(config))
 
-    def unsupported_reason(
-        self, scheme: Scheme, activations: Activations, for_experts: bool
-    ) -> str | None:
-        algorithm = _algorithm(scheme, activations)
+    def unsupported_reason(self, scheme: LayerScheme, for_experts: bool) -> str | None:
+        algorithm = _algorithm(scheme)
         if algorithm is None or not is_plain(scheme):
             return (
                 "it supports NVFP4, e4m3 per tensor with static activations, and MXFP8 and e4m3 "
@@ -148,8 +146,8 @@ class ModelOpt(EngineTarget):
         return config | {"ignore": _excluded(layers)}
 
 
-def _algorithm(scheme: Scheme, activations: Activations) -> str | None:
-    activations = activations_of(scheme, activations)
+def _algorithm(scheme: LayerScheme) -> str | None:
+    activations = activations_of(scheme)
     wanted = scheme.format, activations != "none", is_static(activations)
     for name, layer in _WRITTEN.items():
         if (layer.format, layer.activations is not None, layer.static) == wanted:
@@ -161,7 +159,7 @@ def _algorithms(layers: Layers) -> Json:
     """The keys that say how each layer is quantized."""
     by_module: dict[str, Json] = {}
     for scheme, modules in layers.quantized.items():
-        entry: Json = {"quant_algo": _algorithm(scheme, layers.activations)}
+        entry: Json = {"quant_algo": _algorithm(scheme)}
         if scheme.format.group.cols:
             entry["group_size"] = scheme.format.group.cols
         by_module |= dict.fromkeys(_as_engines_build(modules), entry)

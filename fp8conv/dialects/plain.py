@@ -1,5 +1,6 @@
 """Checkpoints that declare no quantization."""
 
+from fp8conv.checkpoint.files import DIFFUSERS_STEM
 from fp8conv.checkpoint.source import Checkpoint
 from fp8conv.dialects.base import Declaration, Dialect, Json
 from fp8conv.dialects.scale_shapes import SCALE_LEAVES, ScaleShapes
@@ -13,7 +14,7 @@ class Plain(Dialect):
         return Declaration(dialect=self, label=self.name, layer=layer, scale_leaves=SCALE_LEAVES)
 
     def shard_stem(self, source: Checkpoint) -> str:
-        return "diffusion_pytorch_model" if source.diffusers_class else super().shard_stem(source)
+        return DIFFUSERS_STEM if source.diffusers_class else super().shard_stem(source)
 
 
 PLAIN = Plain()

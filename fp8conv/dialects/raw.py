@@ -6,8 +6,9 @@ transformers, and its config has a method of its own, which stops vLLM.
 
 from fp8conv.checkpoint.files import CONFIG
 from fp8conv.checkpoint.source import Checkpoint
-from fp8conv.checkpoint.weights import module_of
+from fp8conv.checkpoint.weights import module_of, sibling
 from fp8conv.dialects.base import (
+    NVFP4_ACTIVATIONS,
     ONE_FP8_SCALE,
     Declaration,
     DeclaredLayer,
@@ -21,7 +22,8 @@ from fp8conv.dialects.kv_scales import is_kv_scale
 from fp8conv.errors import InputError
 from fp8conv.manifest.files import read_manifest
 from fp8conv.manifest.recipes import recorded_scheme
-from fp8conv.recipes.recipe import Activations
+from fp8conv.manifest.version1 import Entry
+from fp8conv.recipes.recipe import LayerScheme
 from fp8conv.recipes.scheme import Scheme
 
 COLUMNWISE_SUFFIX = "_columnwise"
@@ -42,20 +44,9 @@ class Raw(Target):
             raise InputError("raw output cannot be read without its manifest; put that beside it")
         manifest = read_manifest(checkpoint.manifest_file)
         recipe = manifest.recipe
-        static = recipe is not None and recipe.activations not in ("dynamic", "none")
         schemes = {label: recorded_scheme(record) for label, record in manifest.schemes.items()}
         layers = {
-            module_of(name): DeclaredLayer(
-                format=schemes[entry.scheme].format,
-                # No engine runs this dialect, so only stored scales say how inputs are rounded.
-                activations=Scheme(dtype=schemes[entry.scheme].dtype, group="tensor")
-                if static
-                else None,
-                static=static and not name.endswith(COLUMNWISE_SUFFIX),
-                shape=entry.shape,
-                smoothed=schemes[entry.scheme].smoothing is not None,
-                also_columnwise=schemes[entry.scheme].also_columnwise,
-            )
+            module_of(name): _declared(name, entry, schemes[entry.scheme])
             for name, entry in manifest.tensors.items()
             if entry.scheme
         }
@@ -71,15 +62,29 @@ class Raw(Target):
     def shard_stem(self, source: Checkpoint) -> str:
         return _METHOD
 
-    def unsupported_reason(
-        self, scheme: Scheme, activations: Activations, for_experts: bool
-    ) -> str | None:
+    def unsupported_reason(self, scheme: LayerScheme, for_experts: bool) -> str | None:
         if scheme.smoothing and (scheme.format.transposed or scheme.also_columnwise):
             return "smoothing is not supported together with column-wise MX"
         return None
 
     def configs(self, config: Json, layers: Layers) -> dict[str, Json]:
         return {CONFIG: config | {QUANTIZATION_CONFIG: {"quant_method": _METHOD}}}
+
+
+def _declared(name: str, entry: Entry, scheme: Scheme) -> DeclaredLayer:
+    """No engine runs this dialect, so only stored scales say how inputs are rounded."""
+    static = sibling(name, "input_scale") in entry.stored
+    inputs = (
+        NVFP4_ACTIVATIONS if scheme.dtype == "e2m1" else Scheme(dtype=scheme.dtype, group="tensor")
+    )
+    return DeclaredLayer(
+        format=scheme.format,
+        activations=inputs if static else None,
+        static=static,
+        shape=entry.shape,
+        smoothed=scheme.smoothing is not None,
+        also_columnwise=scheme.also_columnwise,
+    )
 
 
 RAW = Raw()

@@ -7,6 +7,7 @@ from typing import NamedTuple, NoReturn
 from msgspec import Struct
 from msgspec.structs import replace
 
+from fp8conv.architectures.families import Family
 from fp8conv.checkpoint.files import CONFIG
 from fp8conv.checkpoint.header import Tensor
 from fp8conv.checkpoint.source import Checkpoint, Problem
@@ -15,7 +16,7 @@ from fp8conv.dialects import DIALECTS
 from fp8conv.dialects.base import Declaration, Json, UnreadableError, quant_method, unreadable
 from fp8conv.dialects.config import IDEOGRAM_FLAG, find_quantization
 from fp8conv.dialects.kv_scales import is_kv_scale
-from fp8conv.dialects.pairing import Pairing
+from fp8conv.dialects.pairing import INPUT_SCALES, Pairing
 from fp8conv.dialects.plain import PLAIN
 from fp8conv.dialects.scale_shapes import SCALE_LEAVES, siblings
 from fp8conv.dialects.unpaired import unpaired_weights
@@ -58,6 +59,16 @@ class Contents(Struct):
     weights: dict[str, Weight]  # In file order.
     dropped: list[Tensor]  # Markers and scales of the KV cache, which are no weights.
     quantized: bool
+    notes: list[str] = []  # For the summary and the manifest of a conversion.
+
+    def activation_scales(self) -> list[Tensor]:
+        encodings = (weight.encoding for weight in self.weights.values() if weight.encoding)
+        extras = (tensor for encoding in encodings for tensor in encoding.extras)
+        return [tensor for tensor in extras if tensor.name.endswith(INPUT_SCALES)]
+
+    def kv_scales(self) -> list[Tensor]:
+        endings = (".k_scale", ".v_scale", ".kv_scale")
+        return [t for t in self.dropped if is_kv_scale(t) and t.name.endswith(endings)]
 
 
 class Opened(NamedTuple):
@@ -145,6 +156,7 @@ def _contents(checkpoint: Checkpoint, declaration: Declaration) -> Contents:
     if quantized:
         dropped += [t for name, t in tensors.items() if is_kv_scale(t) and name not in used]
     used.update(tensor.name for tensor in dropped)
+    used.update(_tied_again_on_loading(checkpoint))
     weights: list[Weight] = []
     for name, tensor in tensors.items():
         if name in encoded:
@@ -152,6 +164,17 @@ def _contents(checkpoint: Checkpoint, declaration: Declaration) -> Contents:
         elif name in paired or name not in used:
             weights.append(paired.get(name) or plain_weight(tensor))
     return Contents(declaration, {weight.name: weight for weight in weights}, dropped, quantized)
+
+
+def _tied_again_on_loading(checkpoint: Checkpoint) -> list[str]:
+    """torch saves a tied embedding under each of its names, and safetensors under the first."""
+    aliases = [name for header in checkpoint.headers for name in header.aliases]
+    if not aliases or "model_type" not in (checkpoint.config or {}):
+        return []
+    family = Family(checkpoint.config)
+    if family.settings.unties_head:
+        return []
+    return [name for name in aliases if family.may_be_tied(name.rpartition(".")[0])]
 
 
 def _has_scaled_weight(tensors: dict[str, Tensor]) -> bool:

@@ -28,14 +28,16 @@ class SchemeRecord(Struct, frozen=True, kw_only=True):
     search: bool | UnsetType = UNSET
 
 
-class RuleRecord(Struct, frozen=True, omit_defaults=True):
-    match: str
-    keep: bool = False
-    scheme: SchemeRecord | None = None
-
-
 class StaticRecord(Struct, frozen=True):
     static: str | float
+
+
+class RuleRecord(Struct, frozen=True, omit_defaults=True):
+    match: str | tuple[str, ...] | None = None
+    keep: bool = False
+    scheme: SchemeRecord | None = None
+    activations: str | StaticRecord | None = None
+    layers: int | str | tuple[int | str, ...] | None = None
 
 
 class FitOptionsRecord(Struct, frozen=True):
@@ -113,6 +115,15 @@ class FileRecord(Struct, frozen=True, omit_defaults=True, gc=False):
     etag: str | None = None
 
 
+class AdapterRecord(Struct, frozen=True, omit_defaults=True):
+    """An adapter that was merged. `fingerprint` covers its settings, and not its values."""
+
+    name: str
+    fingerprint: str
+    files: dict[str, FileRecord]
+    revision: str | None = None
+
+
 class SourceRecord(Struct, frozen=True, omit_defaults=True):
     """What was converted. `revision` is the commit of a Hub model."""
 
@@ -120,6 +131,7 @@ class SourceRecord(Struct, frozen=True, omit_defaults=True):
     dialect: str
     files: dict[str, FileRecord]
     revision: str | None = None
+    adapter: AdapterRecord | None = None
 
 
 class Manifest(Struct, frozen=True, kw_only=True):

@@ -15,7 +15,7 @@ from fp8conv.errors import MachineError
 from fp8conv.kernels.report import REPORT_BYTES, Report
 from fp8conv.plan.jobs import Job
 from fp8conv.plan.operations import Cast, Copy
-from fp8conv.plan.values import Concatenated, Decoded, InFile, RowSlice, Stored, Transposed, Values
+from fp8conv.plan.values import Concatenated, InFile, RowSlice, Stored, Transposed, Values
 from fp8conv.runtime.checksums import Checksums
 from fp8conv.runtime.devices import cores, gpu_names, parse_device
 from fp8conv.runtime.lanes import CudaLane, Lane
@@ -125,7 +125,7 @@ def _in_files(values: Values) -> tuple[InFile, ...]:
         return _in_files(values.inner)
     if isinstance(values, Concatenated):
         return values.pieces
-    assert isinstance(values, Stored | Decoded)
+    assert isinstance(values, InFile)
     return (values,)
 
 

@@ -6,6 +6,7 @@ from contextlib import closing, suppress
 from msgspec.structs import replace
 from zlib_ng.zlib_ng import crc32
 
+from fp8conv.checkpoint.side_files import CARD
 from fp8conv.errors import CheckError, DataError, Fp8convError, InputError, some
 from fp8conv.manifest.files import DamagedManifest, encode_manifest, read_manifest
 from fp8conv.manifest.version1 import FileRecord, Manifest
@@ -214,13 +215,15 @@ class Writing:
 
     def _write_documents(self, finished: dict[str, Finished]) -> Manifest:
         records = {file.name: finished[file.name].file for file in self.files}
-        for name, data in self.documents.items():
-            records[name] = FileRecord(len(data), crc32(data))
         tensors = {k: v for file in self.files for k, v in finished[file.name].entries.items()}
+        documents: dict[str, Bytes] = dict(self.documents)
+        if self.plan.card:
+            documents[CARD] = self.plan.card.finished(self.plan.manifest("", {}, tensors))
+        for name, data in documents.items():
+            records[name] = FileRecord(len(data), crc32(data))
         manifest = self.plan.manifest(self.fingerprint, records, tensors)
         if self.gate:
             self.gate(manifest)
-        documents: dict[str, Bytes] = dict(self.documents)
         documents[self.destination.manifest_name] = encode_manifest(manifest)
         for name, content in documents.items():
             self.store.write(self.work.path(name), content)

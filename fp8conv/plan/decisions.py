@@ -11,8 +11,7 @@ from fp8conv.checkpoint.weights import Weight, module_of
 from fp8conv.dialects.base import Target
 from fp8conv.errors import InputError, some
 from fp8conv.formats.format import Size
-from fp8conv.recipes.recipe import Rule
-from fp8conv.recipes.scheme import Scheme
+from fp8conv.recipes.recipe import LayerScheme, Rule
 
 
 class Decision(Struct, frozen=True, gc=False):
@@ -21,7 +20,7 @@ class Decision(Struct, frozen=True, gc=False):
     weight: Weight
     module: str
     role: Role
-    scheme: Scheme | None
+    scheme: LayerScheme | None
     kept: str | None
     fusion: str | None  # Engines fuse the weights that have the same one.
     is_stack: bool  # It holds a layer's experts, and loaders would take those one by one.
@@ -40,7 +39,7 @@ class Decision(Struct, frozen=True, gc=False):
 
 
 def default_decisions(
-    weights: dict[str, Weight], family: Family, scheme: Scheme, target: Target
+    weights: dict[str, Weight], family: Family, scheme: LayerScheme, target: Target
 ) -> list[Decision]:
     """Weights of the role that the target is for are quantized, and all else is kept."""
     decisions = []

@@ -13,6 +13,7 @@ from fp8conv.dialects.reading import Contents
 from fp8conv.errors import InputError
 from fp8conv.formats.format import ceil_div
 from fp8conv.plan.conversion import Conversion
+from fp8conv.plan.dropped import dropped_scales_notes
 from fp8conv.plan.jobs import Item, Job, plain_job
 from fp8conv.plan.operations import Cast
 from fp8conv.plan.values import Values, concatenated, in_file, transposed
@@ -34,7 +35,12 @@ def plan_dequantize(source: Checkpoint, contents: Contents, dtype: str) -> Conve
         configs[source.config_name] = with_dtype(config, CONFIG_DTYPES[dtype])
     jobs = plain_jobs(contents.weights, Family(source.config), dtype.upper())
     return Conversion(
-        operation="dequantize", dialect=PLAIN, jobs=jobs, configs=configs, dtype=dtype
+        operation="dequantize",
+        dialect=PLAIN,
+        jobs=jobs,
+        configs=configs,
+        dtype=dtype,
+        notes=dropped_scales_notes(contents),
     )
 
 

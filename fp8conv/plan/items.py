@@ -35,8 +35,7 @@ from fp8conv.plan.values import (
     in_file,
     smoothed,
 )
-from fp8conv.recipes.recipe import Recipe, Static, is_static
-from fp8conv.recipes.scheme import Scheme
+from fp8conv.recipes.recipe import Activations, LayerScheme, Recipe, Static, is_static
 
 MAX_VALUES_IN_ROW_OF_GROUPS = 64 << 20  # They must be in memory together.
 
@@ -44,7 +43,7 @@ MAX_VALUES_IN_ROW_OF_GROUPS = 64 << 20  # They must be in memory together.
 class _Rounding(NamedTuple):
     """How all the weights of one job are quantized."""
 
-    scheme: Scheme
+    scheme: LayerScheme
     method: Method
     shared: SharedAmax | None
 
@@ -55,7 +54,7 @@ class JobBuilder:
     ) -> None:
         self._recipe, self._target, self._statistics = recipe, target, statistics
         self._sharing = sharing
-        self._stored_format = cache(lambda s: target.stored_format(s, recipe.activations))
+        self._stored_format = cache(target.stored_format)
         self.side_inputs = SideInputs()
 
     def job(self, decision: Decision) -> Job:
@@ -77,7 +76,12 @@ class JobBuilder:
             items.append(Item(derived.name, derived.shape, (operation,), kept=decision.kept))
         return Job((expert.weight,), tuple(items))
 
-    def _quantizing_job(self, decision: Decision, scheme: Scheme, source: Source) -> Job:
+    def _quantizing_job(self, decision: Decision, scheme: LayerScheme, source: Source) -> Job:
+        if len(source.weight.shape) > 2 and source.weight.is_one_matrix:
+            raise InputError(
+                f"{decision.module} is a convolution with codes or an adapter's update, so it "
+                "cannot be quantized as a stack of matrices; keep it"
+            )
         is_fake = self._recipe.output == "fake"
         if is_fake:
             scheme = _rounding_in_place(scheme, decision)
@@ -124,7 +128,8 @@ class JobBuilder:
             del outputs["codes"]
             return Item(name, shape, (Encode(matrices, format, method, shared, outputs),), scheme)
 
-        outputs, activations = self._outputs(name, shape, format), self._recipe.activations
+        activations = scheme.activations
+        outputs = self._outputs(name, shape, format, activations)
         operations: list[Operation] = [Encode(matrices, format, method, shared, outputs)]
         for constant in self._target.constants(name, shape, format, activations):
             operations.append(Constant(constant.data, constant.output))
@@ -135,17 +140,19 @@ class JobBuilder:
                 operations.append(Constant(Floats(tensor), output))
         input_scale = None
         if is_static(activations) and not is_copy:
-            input_scale = self._input_scale(derived, format)
+            input_scale = self._input_scale(derived, format, activations)
             constant = self._target.input_scale(name, format, input_scale)
             self.side_inputs.add_to_checksum(constant.data)
             operations.append(Constant(constant.data, constant.output))
         return Item(name, shape, tuple(operations), scheme, input_scale=input_scale)
 
-    def _outputs(self, name: str, shape: Shape, format: Format) -> dict[Part, Output]:
+    def _outputs(
+        self, name: str, shape: Shape, format: Format, activations: Activations
+    ) -> dict[Part, Output]:
         outputs, target = self._target.outputs(name, shape, format), self._target
         if len(shape) == 2 or not target.for_engines or target.quantizes is not Role.LINEAR:
             return outputs
-        if format.is_packed or format.group.is_whole_tensor or is_static(self._recipe.activations):
+        if format.is_packed or format.group.is_whole_tensor or is_static(activations):
             raise InputError(
                 f"vLLM takes {name} only as a stack, which can be written in FP8 or INT8 with "
                 "dynamic activations and scales for rows or groups; use -r fp8-channel"
@@ -153,8 +160,7 @@ class JobBuilder:
         scales = replace(outputs["scales"], name=f"{module_of(name)}.{target.scale_leaf}")
         return outputs | {"scales": scales}
 
-    def _input_scale(self, derived: Derived, format: Format) -> float:
-        activations = self._recipe.activations
+    def _input_scale(self, derived: Derived, format: Format, activations: Activations) -> float:
         if not isinstance(activations, Static):
             amax = self._statistics.input_amax[derived.source_name] if self._statistics else 0.0
             return scale_for(amax, format.largest)
@@ -163,7 +169,9 @@ class JobBuilder:
             return self.side_inputs.activation_scale(activations.static, module, format.largest)
         return activations.static
 
-    def _matrices(self, derived: Derived, scheme: Scheme, format: Format) -> tuple[Values, ...]:
+    def _matrices(
+        self, derived: Derived, scheme: LayerScheme, format: Format
+    ) -> tuple[Values, ...]:
         """The values that the format's kernels take."""
         matrices = as_format_stores(derived.matrices, format)
         if matrices[0].rows * matrices[0].cols > MAX_VALUES_IN_ROW_OF_GROUPS:
@@ -184,7 +192,7 @@ class JobBuilder:
         return replace(rounding.method, scales=FromFile(scales))
 
 
-def _rounding_in_place(scheme: Scheme, decision: Decision) -> Scheme:
+def _rounding_in_place(scheme: LayerScheme, decision: Decision) -> LayerScheme:
     """The scheme that rounds a weight in the same way while it keeps its shape."""
     if decision.is_stack and (scheme.smoothing or isinstance(scheme.scale_from, str)):
         raise InputError(f"output: fake cannot apply files to the stack {decision.module}; keep it")

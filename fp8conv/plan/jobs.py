@@ -10,7 +10,7 @@ from fp8conv.checkpoint.weights import Weight, plain_weight
 from fp8conv.manifest.version1 import ErrorFigures
 from fp8conv.plan.operations import Cast, Checksum, Copy, Operation, outputs_of
 from fp8conv.plan.values import Values, decoded_as, values_of
-from fp8conv.recipes.scheme import Scheme
+from fp8conv.recipes.recipe import LayerScheme
 
 
 class Item(Struct, frozen=True, gc=False):
@@ -19,7 +19,7 @@ class Item(Struct, frozen=True, gc=False):
     name: str
     shape: Shape
     operations: tuple[Operation, ...]
-    scheme: Scheme | None = None
+    scheme: LayerScheme | None = None
     kept: str | None = None
     input_scale: float | None = None
     fit: str | None = None  # The steps of a fit that chose its codes.
@@ -106,8 +106,13 @@ def checksum_job(tensor: Tensor) -> Job:
 
 
 def plain_job(weight: Weight, dtype: str, kept: str | None) -> Job:
-    """A weight as an ordinary tensor. It is copied if it is one, and else decoded to `dtype`."""
-    if weight.encoding is None:
+    """A weight as an ordinary tensor. It is copied if it is one, and else decoded to `dtype`.
+
+    One with an adapter's update keeps the type in which that is added.
+    """
+    if weight.update:
+        dtype = weight.plain_dtype
+    elif weight.encoding is None:
         output = Output(weight.name, weight.tensor.dtype, weight.shape)
         return single_job(weight, Copy(weight.tensor, output), kept)
     matrices = [values_of(matrix) for matrix in weight.matrices()]

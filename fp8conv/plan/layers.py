@@ -10,8 +10,7 @@ from fp8conv.architectures.roles import Role
 from fp8conv.dialects.base import Layers
 from fp8conv.plan.decisions import Decision
 from fp8conv.plan.selection import model_dtype
-from fp8conv.recipes.recipe import Activations
-from fp8conv.recipes.scheme import Scheme
+from fp8conv.recipes.recipe import LayerScheme
 
 
 def splits_stacks(decisions: list[Decision], family: Family) -> bool:
@@ -25,11 +24,9 @@ def is_split(decision: Decision, stacks_are_split: bool) -> bool:
     return stacks_are_split and decision.is_stack and decision.role is Role.LINEAR
 
 
-def layers_of(
-    decisions: list[Decision], family: Family, activations: Activations, has_modules_json: bool
-) -> Layers:
+def layers_of(decisions: list[Decision], family: Family, has_modules_json: bool) -> Layers:
     stacks_are_split = splits_stacks(decisions, family)
-    quantized: dict[Scheme, list[str]] = defaultdict(list)
+    quantized: dict[LayerScheme, list[str]] = defaultdict(list)
     kept, moved, kept_stacks = [], [], []
     for decision in decisions:
         role, modules = decision.role, [decision.module]
@@ -62,7 +59,6 @@ def layers_of(
         kept=list(dict.fromkeys(kept + tied_heads)),
         moved=moved,
         kept_stacks=kept_stacks,
-        activations=activations,
         kv_scales=None,
         dtype=model_dtype(decisions),
         is_called_in_parts=_is_called_in_parts(family, has_modules_json),

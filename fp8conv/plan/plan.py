@@ -1,19 +1,21 @@
 """All that is known about an output before a tensor is read: its files and its manifest."""
 
 import json
+from typing import TYPE_CHECKING
 
 import msgspec
 
 from fp8conv.checkpoint.files import INDEX_SUFFIX
 from fp8conv.checkpoint.header import as_bytes
-from fp8conv.checkpoint.side_files import MANIFEST, SOURCE_QUANTIZATION, Patterns
-from fp8conv.checkpoint.source import Checkpoint
+from fp8conv.checkpoint.side_files import CARD, MANIFEST, SOURCE_QUANTIZATION, Patterns
+from fp8conv.checkpoint.source import Checkpoint, MergedAdapter, public_name
 from fp8conv.dialects import DIALECTS
 from fp8conv.dialects.reading import Contents
 from fp8conv.errors import InputError
 from fp8conv.manifest.fingerprint import FileFacts, PlanFacts, TensorFacts, fingerprint
 from fp8conv.manifest.recipes import recipe_record, scheme_record
 from fp8conv.manifest.version1 import (
+    AdapterRecord,
     Entry,
     ErrorFigures,
     FileRecord,
@@ -24,10 +26,13 @@ from fp8conv.manifest.version1 import (
 from fp8conv.plan.conversion import Conversion
 from fp8conv.plan.jobs import Item, Job, Shard, copy_job
 from fp8conv.plan.layout import numbered_shards, one_file
-from fp8conv.recipes.scheme import Scheme
+from fp8conv.recipes.recipe import LayerScheme
 from fp8conv.storage.base import File
 from fp8conv.storage.locate import SUFFIX
 from fp8conv.version import VERSION
+
+if TYPE_CHECKING:
+    from fp8conv.plan.card import Card
 
 
 class Plan:
@@ -39,6 +44,7 @@ class Plan:
         single_file: str | None,
         max_shard_size: int | str | None,
         patterns: Patterns,
+        writes_card: bool = False,
     ) -> None:
         self.source, self.contents, self.conversion = source, contents, conversion
         self.single_file = single_file
@@ -50,13 +56,14 @@ class Plan:
         dropped = [t.name for t in contents.dropped if t.name not in conversion.carried]
         self.left_out = dict.fromkeys(dropped, SOURCE_QUANTIZATION)
         self._copied = self._choose_side_files(patterns)
+        self.card = self._take_card() if writes_card else None
         self.side_files = [
             Shard(name=file.name, jobs=[copy_job(as_bytes(file))], data_bytes=file.size)
             for file in self._copied
         ]
 
     def with_conversion(self, conversion: Conversion) -> "Plan":
-        options = self.single_file, self._max_shard_size, self._patterns
+        options = self.single_file, self._max_shard_size, self._patterns, self.card is not None
         return Plan(self.source, self.contents, conversion, *options)
 
     def _lay_out(self, max_shard_size: int | str | None) -> list[Shard]:
@@ -88,13 +95,23 @@ class Plan:
                 )
         return chosen.copied
 
+    def _take_card(self) -> "Card":
+        """The card is written anew, and so is not copied."""
+        if self.single_file or not self.conversion.copies_side_files:
+            raise InputError("--card writes into a model's folder, and this output is not one")
+        from fp8conv.plan.card import Card  # huggingface_hub is slow to import.
+
+        file = next((file for file in self._copied if file.name.lower() == CARD.lower()), None)
+        self._copied = [each for each in self._copied if each is not file]
+        return Card(self.source, file, starts_afresh=self._patterns.excludes(CARD))
+
     def files_read(self) -> list[File]:
         """The files that the plan rests on, except those that are only copied."""
         return self.source.own_files() + self.conversion.side_inputs.files()
 
     def documents(self) -> dict[str, bytes]:
-        """The index and the configs."""
-        documents = {}
+        """The index, the configs and any card, which as yet has no figures."""
+        documents = {CARD: self.card.draft()} if self.card else {}
         # Without an index, vLLM would load every safetensors file beside the model's.
         has_other_weights = any(f.name.endswith(SUFFIX) and "/" not in f.name for f in self._copied)
         if len(self.shards) > 1 or has_other_weights:
@@ -161,7 +178,7 @@ class Plan:
             dtype=conversion.dtype,
             schemes={label: scheme_record(s) for s, label in self._scheme_labels.items()},
             tensor_parallel=conversion.tensor_parallel,
-            notes=conversion.notes,
+            notes=conversion.notes + (self.card.notes if self.card else []),
             fit=conversion.fit,
             left_out=self.left_out,
             files=files,
@@ -169,15 +186,18 @@ class Plan:
         )
 
     def _source_record(self) -> SourceRecord:
-        source, records = self.source, {}
-        for file in [*(header.file for header in source.headers), *self._copied]:
-            etag = file.version if file.immutable else None
-            records[file.name] = FileRecord(file.size, etag=etag or None)
-        name = str(source) if source.store.remote else source.short_name
-        return SourceRecord(name, self.contents.declaration.label, records, source.store.revision)
+        source = self.source
+        files = [*(header.file for header in source.headers), *self._copied]
+        label, revision = self.contents.declaration.label, source.store.revision
+        adapter = _adapter_record(source.adapter) if source.adapter else None
+        return SourceRecord(source.public_name, label, _file_records(files), revision, adapter)
 
     def fingerprint(self, documents: dict[str, bytes]) -> str:
-        store = self.source.store
+        store, adapter = self.source.store, self.source.adapter
+        if adapter:  # It is no field of the facts, as that would change every other fingerprint.
+            record = _adapter_record(adapter)
+            known = record if adapter.store.remote else record.fingerprint
+            documents = documents | {"the adapter": msgspec.json.encode(known)}
         facts = PlanFacts(
             operation=self.conversion.operation,
             recipe=self.recipe,
@@ -188,6 +208,20 @@ class Plan:
             documents=documents,
         )
         return fingerprint(facts, map(_file_facts, self.shards + self.side_files))
+
+
+def _file_records(files: list[File]) -> dict[str, FileRecord]:
+    return {
+        file.name: FileRecord(
+            file.size, etag=file.version if file.immutable and file.version else None
+        )
+        for file in files
+    }
+
+
+def _adapter_record(adapter: MergedAdapter) -> AdapterRecord:
+    store, files = adapter.store, _file_records(adapter.files)
+    return AdapterRecord(public_name(store), adapter.fingerprint, files, store.revision)
 
 
 def _file_facts(shard: Shard) -> FileFacts:
@@ -202,9 +236,9 @@ def _file_facts(shard: Shard) -> FileFacts:
     )
 
 
-def _scheme_labels(jobs: list[Job]) -> dict[Scheme, str]:
+def _scheme_labels(jobs: list[Job]) -> dict[LayerScheme, str]:
     """Schemes that differ only in what their text leaves out are numbered."""
-    labels: dict[Scheme, str] = {}
+    labels: dict[LayerScheme, str] = {}
     for scheme in dict.fromkeys(item.scheme for job in jobs for item in job.items):
         if scheme:
             earlier = sum(str(other) == str(scheme) for other in labels)

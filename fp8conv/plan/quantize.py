@@ -15,6 +15,7 @@ from fp8conv.dialects.reading import Contents
 from fp8conv.errors import counted
 from fp8conv.plan.conversion import Conversion
 from fp8conv.plan.decisions import Decision
+from fp8conv.plan.dropped import dropped_scales_notes
 from fp8conv.plan.items import JobBuilder
 from fp8conv.plan.jobs import Job
 from fp8conv.plan.kv_cache import kv_scales
@@ -69,18 +70,19 @@ def plan_quantize(
         jobs=jobs + kv.jobs(target),
         configs={} if config is None else {source.config_name: config},
         recipe=recipe,
-        notes=[_REQUANTIZED] if contents.quantized else [],
+        notes=[*contents.notes, *([_REQUANTIZED] if contents.quantized else [])],
         carried=kv.carried,
         side_inputs=builder.side_inputs,
     )
     if kv.carried:
         conversion.notes.append("The source's scales for the KV cache were carried over.")
+    conversion.notes += dropped_scales_notes(contents, kv.carried, recipe)
     if statistics:
         conversion.notes.append(_statistics_note(statistics, decisions, recipe))
     if recipe.output == "scales":
         conversion.dialect, conversion.configs, conversion.copies_side_files = RAW, {}, False
     elif recipe.output == "quantized":
-        layers = layers_of(decisions, family, recipe.activations, SENTENCE_MODULES in source.files)
+        layers = layers_of(decisions, family, SENTENCE_MODULES in source.files)
         layers.kv_scales = kv.covers
         conversion.dialect = target
         if is_auto and target.name in WHY_CHOSEN:
@@ -96,9 +98,10 @@ def plan_quantize(
 
 def _statistics_note(statistics: Statistics, decisions: list[Decision], recipe: Recipe) -> str:
     note = f"Scales were measured on {statistics.tokens:,} tokens."
-    if recipe.activations != "static":
+    if not recipe.measures_activations:
         return note
-    names = [d.weight.name for d in decisions if d.scheme and not is_expert(d.module)]
+    measured = (d for d in decisions if d.scheme and d.scheme.activations == "static")
+    names = [d.weight.name for d in measured if not is_expert(d.module)]
     layers = sum(name in statistics.unreached_weights for name in names)
     unreached = [counted(layers, "layer")] if layers else []
     if statistics.unreached_experts:

@@ -29,13 +29,13 @@ def select(
     selection = _Selection(decisions, family, target)
     selection.orient_stacks(weights)
     selection.unify_fused_layers()
-    reason = unsupported_reason(decisions, recipe, target)
+    reason = unsupported_reason(decisions, target)
     if reason is None:
         selection.keep_unfit_layers()
         _require_rules_have_effect(decisions)
     elif recipe.output == "quantized":  # Rounded values and scales alone may be of any scheme.
         alike = (other for other in TARGETS.values() if other.quantizes is Role.LINEAR)
-        able = [other.name for other in alike if not unsupported_reason(decisions, recipe, other)]
+        able = [other.name for other in alike if not unsupported_reason(decisions, other)]
         remedy = f"--target {able[0]} can" if able else "change the scheme"
         raise InputError(f"{reason}; {remedy}")
     if not any(decision.scheme for decision in decisions):
@@ -50,7 +50,7 @@ def requested_decisions(
     weights: dict[str, Weight], family: Family, recipe: Recipe, target: Target
 ) -> list[Decision]:
     """What the recipe asks for, before the limits of loaders."""
-    decisions = default_decisions(weights, family, recipe.scheme, target)
+    decisions = default_decisions(weights, family, recipe.layer_scheme(), target)
     return apply_rules(decisions, family, recipe, target) if recipe.rules else decisions
 
 
@@ -141,11 +141,11 @@ def _quantized_bytes(decisions: list[Decision]) -> int:
     return sum([decision.weight.tensor.size for decision in decisions if decision.scheme])
 
 
-def unsupported_reason(decisions: list[Decision], recipe: Recipe, target: Target) -> str | None:
+def unsupported_reason(decisions: list[Decision], target: Target) -> str | None:
     """Why the target cannot express one of the schemes, if it cannot."""
     uses = dict.fromkeys((d.scheme, is_expert(d.module)) for d in decisions if d.scheme)
     for scheme, for_experts in uses:
-        if reason := target.unsupported_reason(scheme, recipe.activations, for_experts):
+        if reason := target.unsupported_reason(scheme, for_experts):
             return f"target {target.name} cannot write {scheme}: {reason}"
     schemes = dict.fromkeys(scheme for scheme, _ in uses)
     if reason := target.unsupported_mixture_reason(schemes):
@@ -158,7 +158,7 @@ def _require_rules_have_effect(decisions: list[Decision]) -> None:
     for decision in decisions:
         if decision.rule and not decision.rule.keep and decision.rule not in effective:
             raise InputError(
-                f"the rule for '{decision.rule.match}' has no effect, as its scheme fits none of "
+                f"the rule for {decision.rule} has no effect, as its scheme fits none of "
                 f"its layers ({decision.module} is {list(decision.size)}; {decision.kept}); choose "
                 "another scheme, or write keep: true"
             )

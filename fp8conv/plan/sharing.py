@@ -45,6 +45,8 @@ class Sharing:
             return method
         members = self._members.get(self._key(decision, decision.module), [decision.weight])
         is_alike = all(w.encoding and w.encoding.format == encoding.format for w in members)
+        if any(weight.update for weight in members):
+            return method
         if not is_alike or scheme.scale_from is not None or scheme.smoothing:
             return method
         if encoding.format.scales.type.power_of_two and not scheme.format.scales.type.power_of_two:

@@ -33,7 +33,7 @@ def named_target(
     if any(scheme.format.is_nvfp4 for scheme in recipe.schemes) and any(map(is_expert, weights)):
         modelopt = TARGETS[ModelOpt.name]
         decisions = requested_decisions(weights, family, recipe, modelopt)
-        if not unsupported_reason(decisions, recipe, modelopt):
+        if not unsupported_reason(decisions, modelopt):
             return modelopt.name
     return CompressedTensors.name
 
@@ -45,8 +45,5 @@ def target_to_follow(source: Checkpoint, recipe: Recipe) -> Target:
         return target
     if target.for_engines and source.config is None:
         return RAW
-    reasons = (
-        target.unsupported_reason(scheme, recipe.activations, for_experts=False)
-        for scheme in recipe.schemes
-    )
+    reasons = (target.unsupported_reason(scheme, for_experts=False) for scheme in recipe.schemes)
     return RAW if any(reasons) else target

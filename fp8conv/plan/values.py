@@ -6,7 +6,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from fp8conv.checkpoint.header import BITS, Tensor, TensorRange
-from fp8conv.checkpoint.weights import Encoding, Slabs, Smoothing, Weight, WordsDownColumns
+from fp8conv.checkpoint.weights import Encoding, Slabs, Smoothing, Update, Weight, WordsDownColumns
 from fp8conv.errors import InputError
 from fp8conv.formats.format import Format, Part
 
@@ -31,8 +31,7 @@ class Stored(_Matrix, frozen=True):
         return 1
 
     def ranges(self, rows: range) -> list[TensorRange]:
-        row_bytes = self.tensor.size // self.rows
-        return [TensorRange(self.tensor, rows.start * row_bytes, len(rows) * row_bytes)]
+        return [_rows_of(self.tensor, rows, self.rows)]
 
 
 class Decoded(_Matrix, frozen=True):
@@ -62,10 +61,47 @@ class Decoded(_Matrix, frozen=True):
     def smoothing_ranges(self) -> list[TensorRange]:
         smoothing = self.encoding.smoothing
         vectors = (smoothing.shift, smoothing.smooth) if smoothing else ()
-        return [TensorRange(vector, 0, vector.size) for vector in vectors]
+        return [_all_of(vector) for vector in vectors]
 
     def ranges(self, rows: range) -> list[TensorRange]:
         return [*self.part_ranges(rows).values(), *self.smoothing_ranges()]
+
+
+class Merged(_Matrix, frozen=True):
+    """Values plus an adapter's update, rounded to their type. Its rows are those stored."""
+
+    base: Stored | Decoded
+    update: Update
+
+    @property
+    def tensor(self) -> Tensor:
+        return self.base.tensor
+
+    @property
+    def row_step(self) -> int:
+        return self.base.row_step
+
+    def update_ranges(self, rows: range) -> list[TensorRange]:
+        """Of the left factor, the right one, and any lengths."""
+        update, lengths = self.update, self.update.lengths
+        ranges = [_rows_of(update.left, rows, self.rows), _all_of(update.right)]
+        if lengths and lengths.of_columns:
+            ranges.append(_all_of(lengths.tensor))
+        elif lengths:
+            ranges.append(_rows_of(lengths.tensor, rows, self.rows))
+        return ranges
+
+    def ranges(self, rows: range) -> list[TensorRange]:
+        return self.base.ranges(rows) + self.update_ranges(rows)
+
+
+def _all_of(tensor: Tensor) -> TensorRange:
+    return TensorRange(tensor, 0, tensor.size)
+
+
+def _rows_of(tensor: Tensor, rows: range, all_rows: int) -> TensorRange:
+    row_bytes = tensor.size // all_rows
+    return TensorRange(tensor, rows.start * row_bytes, len(rows) * row_bytes)
 
 
 class Concatenated(_Matrix, frozen=True):
@@ -90,12 +126,19 @@ class Smoothed(_Matrix, frozen=True):
     smoothing: Smoothing
 
 
-InFile = Stored | Decoded
-Values = Stored | Decoded | Concatenated | Transposed | RowSlice | Smoothed
+InFile = Stored | Decoded | Merged
+Values = Stored | Decoded | Merged | Concatenated | Transposed | RowSlice | Smoothed
 
 
 def in_file(matrix: Weight, decoded_dtype: str = "F32") -> InFile:
     """A 2-D weight as it is stored, which for some formats is its transpose."""
+    if matrix.update is None:
+        return _without_update(matrix, decoded_dtype)
+    base = _without_update(matrix, matrix.plain_dtype)
+    return Merged(base.rows, base.cols, base.dtype, base, matrix.update)
+
+
+def _without_update(matrix: Weight, decoded_dtype: str) -> Stored | Decoded:
     if matrix.encoding is None:
         rows, cols = matrix.shape
         return Stored(rows, cols, matrix.tensor.dtype, matrix.tensor)

@@ -102,8 +102,8 @@ class Comparison:
         elif self._was_rounded(weight):
             actual = tuple(m for m in map(in_file, weight.matrices()) if isinstance(m, Stored))
             return [Item(weight.name, weight.shape, (CompareFloats(derived.matrices, actual),))]
-        elif original.encoding is None and weight.tensor.dtype != original.tensor.dtype:
-            self._differs(weight.name, weight.tensor.dtype, original.tensor.dtype)
+        elif _has_own_dtype(original) and weight.tensor.dtype != original.plain_dtype:
+            self._differs(weight.name, weight.tensor.dtype, original.plain_dtype)
         elif derived.name == original.name:
             self.jobs.append(plain_job(original, weight.tensor.dtype, kept=None))
         else:
@@ -151,6 +151,11 @@ class Comparison:
         if copy and copy.encoding:
             items += self._measure_codes(derived, copy, copy.encoding)
         return items
+
+
+def _has_own_dtype(weight: Weight) -> bool:
+    """Codes alone can be decoded to any type."""
+    return weight.encoding is None or weight.update is not None
 
 
 def _decoded_matrices(weight: Weight) -> tuple[Decoded, ...]:

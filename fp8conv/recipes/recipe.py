@@ -1,19 +1,22 @@
 """Finds and loads recipes: the built-in ones, and YAML files."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import asdict
 
 from fp8conv import _native
-from fp8conv.errors import InputError, nearest
+from fp8conv.errors import InputError, nearest, some
+from fp8conv.recipes.patterns import LayerRanges
 from fp8conv.recipes.scheme import Scheme
-from fp8conv.recipes.yaml_text import MAX_BYTES, read_yaml
+from fp8conv.recipes.yaml_text import MAX_BYTES, read_mapping, read_yaml
 
-DEFAULT_RECIPE = "fp8-channel"
+RecipeSource = str | os.PathLike[str] | Mapping[str, Any]  # A built-in name, a file, or its keys.
+DEFAULT_RECIPE, DIFFUSERS_RECIPE = "fp8-channel", "diffusers-fp8"
 AUTO = "auto"  # As a target: compressed-tensors, unless the model's experts need another.
 _BUILT_IN = Path(_native.__file__).with_name("configs")
 
@@ -42,16 +45,51 @@ class FitOptions(Struct, frozen=True, forbid_unknown_fields=True):
     smooth: bool = True
 
 
-class Rule(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
-    """Keeps the modules that match, or quantizes them. `scheme` amends the recipe's."""
+class LayerScheme(Scheme, frozen=True, kw_only=True, cache_hash=True):
+    """A scheme, together with what happens to the inputs of the layers that have it."""
 
-    match: str
+    activations: Activations
+    has_own_activations: bool = False  # A rule has made them differ from the recipe's.
+
+    def __str__(self) -> str:
+        if not self.has_own_activations:
+            return super().__str__()
+        kind = "static" if isinstance(self.activations, Static) else self.activations
+        return f"{super().__str__()} (activations: {kind})"
+
+
+class Rule(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    """Keeps the modules that match and lie in `layers`, or quantizes them.
+
+    `scheme` amends the recipe's, and `activations` replaces the recipe's.
+    """
+
+    NEEDS_ONE_OF: ClassVar = ("match", "layers")
+
+    match: str | tuple[str, ...] | None = None
     keep: bool = False
     scheme: Scheme | None = None
+    activations: Activations | None = None
+    layers: int | str | tuple[int | str, ...] | None = None
 
     def __post_init__(self) -> None:
-        if self.keep and self.scheme:
-            raise ValueError("a rule has `keep: true` or a `scheme`, not both")
+        if self.keep and (self.scheme or self.activations):
+            raise ValueError("a rule has `keep: true` or a `scheme` and `activations`, not both")
+        if () in (self.match, self.layers):
+            raise ValueError("a rule's `match` and `layers` may not be empty lists")
+        if self.layers is not None:
+            LayerRanges(self.layers)
+
+    @property
+    def patterns(self) -> tuple[str, ...]:
+        return (self.match,) if isinstance(self.match, str) else self.match or ("**",)
+
+    def __str__(self) -> str:
+        patterns = some(f"'{pattern}'" for pattern in self.patterns)
+        if self.layers is None:
+            return patterns
+        layers = f"layers {LayerRanges(self.layers)}"
+        return f"{patterns} in {layers}" if self.match else layers
 
 
 class Recipe(Struct, frozen=True, forbid_unknown_fields=True):
@@ -84,14 +122,25 @@ class Recipe(Struct, frozen=True, forbid_unknown_fields=True):
     def fit_options(self) -> FitOptions:
         return self.fit if isinstance(self.fit, FitOptions) else FitOptions()
 
+    def layer_scheme(self, rule: Rule | None = None) -> LayerScheme:
+        """For the layers that a rule quantizes or, without one, for all others."""
+        scheme = (rule and rule.scheme) or self.scheme
+        activations = (rule and rule.activations) or self.activations
+        is_own = activations != self.activations
+        return LayerScheme(**asdict(scheme), activations=activations, has_own_activations=is_own)
+
     @property
-    def schemes(self) -> list[Scheme]:
-        return [self.scheme, *(rule.scheme for rule in self.rules if rule.scheme)]
+    def schemes(self) -> list[LayerScheme]:
+        return [self.layer_scheme(rule) for rule in (None, *self.rules)]
+
+    @property
+    def measures_activations(self) -> bool:
+        return "static" in (self.activations, *(rule.activations for rule in self.rules))
 
     @property
     def needs_statistics(self) -> bool:
         """Whether the model must be run on text before it can be converted."""
-        return self.activations == "static" or self.kv_cache == "fp8"
+        return self.measures_activations or self.kv_cache == "fp8"
 
 
 def built_in_recipes() -> dict[str, Path]:
@@ -111,26 +160,34 @@ def recipe_path(recipe: str | os.PathLike[str]) -> Path:
     return path
 
 
-def load_recipe(recipe: str | os.PathLike[str], targets: Iterable[str]) -> Recipe:
+def load_recipe(recipe: RecipeSource, targets: Iterable[str]) -> Recipe:
     """Read a recipe whose target is one of `targets`.
 
-    Each rule's scheme is completed from the recipe's, and files are found beside the recipe.
+    Each rule's scheme is completed from the recipe's. Files are found beside the recipe or, for a
+    mapping, from the working directory.
     """
-    path = recipe_path(recipe)
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise InputError(f"cannot read recipe {path}: {error.strerror}") from None
-    fields = read_yaml(data, Recipe, str(path), choices={"target": (AUTO, *targets)})
+    choices = {"target": (AUTO, *targets)}
+    if isinstance(recipe, Mapping):
+        name, folder = "the recipe", Path()
+        fields = read_mapping(recipe, Recipe, name, choices)
+    else:
+        path = recipe_path(recipe)
+        try:
+            with path.open("rb") as file:
+                data = file.read(MAX_BYTES + 1)
+        except OSError as error:
+            raise InputError(f"cannot read recipe {path}: {error.strerror}") from None
+        name, folder = str(path), path.parent
+        fields = read_yaml(data, Recipe, name, choices)
 
     def locate(mapping: Any, *keys: str) -> None:
         for key in keys:
             if isinstance(mapping, dict) and isinstance(mapping.get(key), str):
-                mapping[key] = os.path.abspath(path.parent / os.path.expanduser(mapping[key]))
+                mapping[key] = os.path.abspath(folder / os.path.expanduser(mapping[key]))
 
     base = fields.get("scheme", {})
     for rule in fields.get("rules", ()):
+        locate(rule.get("activations"), "static")
         if "scheme" in rule:
             rule["scheme"] = _amended(base, rule["scheme"])
             locate(rule["scheme"], "scale_from", "smoothing")
@@ -139,7 +196,7 @@ def load_recipe(recipe: str | os.PathLike[str], targets: Iterable[str]) -> Recip
     try:
         return msgspec.convert(fields, Recipe)
     except msgspec.ValidationError as error:
-        raise InputError(f"{path}: {str(error).replace('`$.', '`')}") from None
+        raise InputError(f"{name}: {str(error).replace('`$.', '`')}") from None
 
 
 def _amended(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:

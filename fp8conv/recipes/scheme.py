@@ -1,7 +1,7 @@
 """A scheme is how a recipe spells a format and a method."""
 
 from functools import cache
-from typing import Annotated, Literal, get_args
+from typing import Annotated, Literal, Self, get_args
 
 from msgspec import Meta, Struct
 from msgspec.structs import force_setattr, replace
@@ -116,11 +116,11 @@ class Scheme(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, cach
         """If `scale_from` names a file, the caller must find its grid and set `scales` to that."""
         return _method_of(self)
 
-    def columnwise(self) -> "Scheme":
+    def columnwise(self) -> Self:
         """The scheme of the second copy that `also_columnwise` asks for."""
         return replace(self, group=tuple(MX_GROUP.transposed()), also_columnwise=False)
 
-    def transposed(self) -> "Scheme":
+    def transposed(self) -> Self:
         """The scheme that makes the same groups in a weight's transpose."""
         group = self.format.weight_group.transposed()
         return replace(self, group=str(group) if str(group) in NAMED_GROUPS else tuple(group))

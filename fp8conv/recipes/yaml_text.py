@@ -4,17 +4,22 @@ The type decides what each scalar means, so `1e-4` is a number, `E4M3` is `e4m3`
 pair, and a pattern such as `1.10` or `no` stays text.
 """
 
+import io
+import os
 import re
+from collections.abc import Mapping
 from typing import Any, NoReturn
 
+import msgspec
 import msgspec.inspect as types
 import yaml
 
-from fp8conv.errors import InputError, nearest
+from fp8conv.errors import InputError, nearest_words
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 16
 MAX_NODES = 200_000  # With aliases expanded.
+_LEAST_LIKENESS = 0.7  # Of a wrong key to the one that it is taken for.
 
 _WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _NULL, _MERGE = "tag:yaml.org,2002:null", "tag:yaml.org,2002:merge"
@@ -54,6 +59,19 @@ def read_yaml(
     return value
 
 
+def read_mapping(
+    mapping: Mapping[str, Any], shape: type, name: str, choices: dict[str, tuple[str, ...]]
+) -> dict[str, Any]:
+    """The same, for what the YAML would have held."""
+    try:
+        plain = msgspec.to_builtins(dict(mapping), enc_hook=os.fspath)
+        root = yaml.SafeDumper(io.StringIO()).represent_data(plain)
+    except (TypeError, RecursionError) as error:
+        raise InputError(f"{name} may hold only text, numbers, lists and dicts ({error})") from None
+    value: dict[str, Any] = _Reader(name, choices).read(root, types.type_info(shape), name)
+    return value
+
+
 def _refuse_deep_nesting(data: bytes, name: str) -> None:
     depth = 0
     for event in yaml.parse(data, yaml.CSafeLoader):
@@ -71,7 +89,8 @@ class _Reader:
         self.nodes_left = MAX_NODES
 
     def fail(self, node: yaml.Node, problem: str) -> NoReturn:
-        raise InputError(f"{self.name}, line {node.start_mark.line + 1}: {problem}")
+        line = f", line {_line_of(node)}" if node.start_mark else ""
+        raise InputError(f"{self.name}{line}: {problem}")
 
     def count(self, node: yaml.Node) -> None:
         self.nodes_left -= 1
@@ -116,12 +135,13 @@ class _Reader:
             key = key_node.value.strip() if isinstance(key_node, yaml.ScalarNode) else "?"
             if key in seen:
                 self.fail(key_node, f"'{key}' is already set on line {seen[key]}; keep one")
-            seen[key] = key_node.start_mark.line + 1
+            seen[key] = _line_of(key_node)
             if key_node.tag == _MERGE:
                 merged = self.mapping(value_node, kind, depth + 1)
             elif key not in fields:
-                hint = nearest(key[:60].lower(), fields)
-                self.fail(key_node, f"unknown key {key[:60]!r}; did you mean '{hint}'?")
+                near = nearest_words(key[:60].lower(), fields, 1, _LEAST_LIKENESS)
+                hint = f"did you mean '{near[0]}'?" if near else f"the keys are {', '.join(fields)}"
+                self.fail(key_node, f"unknown key {key[:60]!r}; {hint}")
             elif value_node.tag != _NULL:
                 allowed = self.choices.get(key)
                 value_type = types.LiteralType(allowed) if allowed else fields[key].type
@@ -129,10 +149,15 @@ class _Reader:
             elif isinstance(fields[key].type, types.BoolType):
                 self.fail(key_node, f"'{key}' has no value; write true or false")
         values = merged | values
-        for field in kind.fields:
-            if field.required and field.name not in values and not depth:
-                self.fail(node, f"'{field.name}' is missing")
+        needs = [(field.name,) for field in kind.fields if field.required]
+        for keys in (*needs, getattr(kind.cls, "NEEDS_ONE_OF", ())):
+            if keys and values.keys().isdisjoint(keys) and not depth:
+                self.fail(node, f"{' or '.join(map(repr, keys))} is missing")
         return values
+
+
+def _line_of(node: yaml.Node) -> int:
+    return node.start_mark.line + 1 if node.start_mark else 0
 
 
 def _scalar(text: str, kind: types.Type) -> Any:

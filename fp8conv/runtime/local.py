@@ -1,5 +1,6 @@
 """Runs shards on this machine's threads and GPUs."""
 
+import math
 import threading
 from collections.abc import Iterator
 from functools import partial
@@ -20,6 +21,7 @@ MAX_WORKERS, MAX_DEFAULT_WORKERS = 256, 16
 CPU_STRIPE, GPU_STRIPE, REMOTE_STRIPE = 4 << 20, 8 << 20, 8 << 20
 STRIPE_MEMORY = 320 << 20  # For all workers together, so very wide tensors get fewer of them.
 _BYTES_PER_VALUE = 3  # A bf16 value and its code.
+_RANK_AS_COSTLY_AS_ENCODING = 32
 
 
 class LocalExecutor(Executor):
@@ -33,7 +35,7 @@ class LocalExecutor(Executor):
 
     def prepare(self, shards: list[Shard], store: WritableStore | None) -> None:
         jobs = (job for shard in shards for job in shard.jobs)
-        kernel_bytes = sum(job.source_bytes for job in jobs if _uses_kernels(job))
+        kernel_bytes = sum(_kernel_bytes(job) for job in jobs if _uses_kernels(job))
         self._devices.choose(kernel_bytes, self._workers or MAX_DEFAULT_WORKERS)
 
     def run(
@@ -77,6 +79,13 @@ def _uses_kernels(job: Job) -> bool:
     return isinstance(job.items[0].operations[0], MatrixOperation)
 
 
+def _kernel_bytes(job: Job) -> int:
+    """Merging an adapter counts as so many bytes as would keep a core busy for as long."""
+    update = job.sources[0].update
+    rank = update.left.shape[-1] if update else 0
+    return job.source_bytes + job.source_bytes * rank // _RANK_AS_COSTLY_AS_ENCODING
+
+
 def _smallest_stripes(shards: list[Shard]) -> Iterator[int]:
     """For each job, the fewest values that a stripe can have."""
     for shard in shards:
@@ -86,3 +95,5 @@ def _smallest_stripes(shards: list[Shard]) -> Iterator[int]:
                 if isinstance(operation, MatrixOperation):
                     matrix = operation.matrices[0]
                     yield min(matrix.rows, row_step(operation)) * matrix.cols
+            if job.sources and (update := job.sources[0].update):
+                yield 2 * math.prod(update.right.shape[-2:])  # Each stripe holds all of it.

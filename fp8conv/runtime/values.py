@@ -13,6 +13,7 @@ from fp8conv.plan.values import (
     Concatenated,
     Decoded,
     InFile,
+    Merged,
     RowSlice,
     Smoothed,
     Stored,
@@ -25,7 +26,7 @@ from fp8conv.runtime.lanes import Lane
 from fp8conv.runtime.rows import cut_rows, read_rows
 
 MAX_BAND_BYTES = 176 << 20  # It holds the largest experts released, so that those are read once.
-_IN_FILE = (Stored, Decoded)
+_IN_FILE = (Stored, Decoded, Merged)
 
 
 class Section(Struct, gc=False):

@@ -81,6 +81,18 @@ class Store(ABC):
     def read_into(self, file: File, offset: int, into: memoryview) -> None:
         """Fill all of `into`. Many threads call this at once."""
 
+    def occupied(self, name: str) -> bool:
+        """Whether anything at all has this name."""
+        return self.file(name) is not None
+
+    def below(self, folder: str) -> "Store":
+        """One of its folders, as a store. Only those that list folders are asked."""
+        raise NotImplementedError
+
+    def parent(self) -> "Store | None":
+        """The folder that it lies in, if transformers and diffusers could load from there."""
+        return None
+
 
 class Sink(ABC):
     """A file of known size, whose parts are written once each, from any thread, in any order."""
@@ -122,10 +134,6 @@ class WritableStore(Store):
     @abstractmethod
     def claim(self, folder: str) -> AbstractContextManager[None]:
         """Keep other runs out of a work folder, which exists only while it holds files."""
-
-    def occupied(self, name: str) -> bool:
-        """Whether anything at all has this name."""
-        return self.file(name) is not None
 
     def writer_of(self, name: str) -> str | None:
         """The `writer` that an object was tagged with, if any."""

@@ -69,6 +69,9 @@ class CloudStore(WritableStore):
     def describe(self, name: str = "") -> str:
         return f"{redact(self.url).rstrip('/')}/{self._prefix}{name}".rstrip("/")
 
+    def below(self, folder: str) -> "CloudStore":
+        return CloudStore(self.url, self._key(folder))
+
     def _key(self, name: str) -> str:
         return self._prefix + name
 

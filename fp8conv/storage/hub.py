@@ -1,5 +1,6 @@
 """A model on the Hugging Face Hub, at one commit: from the local cache if there, else streamed."""
 
+import copy
 import os
 import threading
 from collections.abc import Iterator
@@ -41,15 +42,12 @@ class HubStore(Store):
 
     def __init__(self, model: str, revision: str | None) -> None:
         self.model, self.revision = model, revision
+        self._prefix = ""  # The folder within the repository, with its final slash.
         self._locations: dict[str, str] = {}
         self._cached: dict[str, File | None] = {}
-        self._listing: dict[str, File] = {}
         with self._asking():
             if hub.constants.HF_HUB_OFFLINE:
-                config = hub.try_to_load_from_cache(model, "config.json", revision=revision)
-                if not isinstance(config, str):
-                    raise InputError(f"{model} is no folder or cached model; unset HF_HUB_OFFLINE")
-                folder = os.path.dirname(config)
+                folder = _cached_folder(model, revision)
                 self.revision = os.path.basename(folder)
                 cached = LocalStore(folder).list_files().files
                 sizes = {name: file.size for name, file in cached.items()}
@@ -57,16 +55,32 @@ class HubStore(Store):
                 self.revision = hub.model_info(model, revision=revision).sha
                 tree = hub.list_repo_tree(model, revision=self.revision, recursive=True)
                 sizes = {entry.path: entry.size for entry in tree if hasattr(entry, "size")}
-        self._listing = {
-            name: File(self, name, sizes[name], "", immutable=True) for name in sorted(sizes)
-        }
+        self._sizes = dict(sorted(sizes.items()))
+        self._listing = self._list()
 
     def __getstate__(self) -> dict[str, object]:
         """Without signed URLs, or what is true of this machine alone."""
-        return self.__dict__ | {"_locations": {}, "_cached": {}, "_listing": {}}
+        return self.__dict__ | {"_locations": {}, "_cached": {}, "_listing": {}, "_sizes": {}}
 
     def describe(self, name: str = "") -> str:
-        return f"{self.model}/{name}" if name else self.model
+        return f"{self.model}/{self._prefix}{name}".rstrip("/")
+
+    def below(self, folder: str) -> "HubStore":
+        return self._at(f"{self._prefix}{folder}/")
+
+    def parent(self) -> "HubStore | None":
+        return self._at("") if self._prefix.count("/") == 1 else None
+
+    def _at(self, prefix: str) -> "HubStore":
+        store = copy.copy(self)
+        store._prefix, store._sizes = prefix, self._sizes
+        store._listing = store._list()
+        return store
+
+    def _list(self) -> dict[str, File]:
+        paths = (path for path in self._sizes if path.startswith(self._prefix))
+        names = {path.removeprefix(self._prefix): self._sizes[path] for path in paths}
+        return {name: File(self, name, size, "", immutable=True) for name, size in names.items()}
 
     @contextmanager
     def _asking(self) -> Iterator[None]:
@@ -104,7 +118,8 @@ class HubStore(Store):
 
     def _in_cache(self, file: File) -> File | None:
         if file.name not in self._cached:
-            path = hub.try_to_load_from_cache(self.model, file.name, revision=self.revision)
+            name = self._prefix + file.name
+            path = hub.try_to_load_from_cache(self.model, name, revision=self.revision)
             local = None
             if isinstance(path, str):
                 local = LocalStore(os.path.dirname(path)).file(os.path.basename(path))
@@ -136,9 +151,16 @@ class HubStore(Store):
         """Where the file's bytes are. The Hub limits how often it may be asked, so ask once."""
         with _resolving:
             if self._locations.get(file.name, expired) == expired:
-                url = hub.hf_hub_url(self.model, file.name, revision=self.revision)
+                url = hub.hf_hub_url(self.model, self._prefix + file.name, revision=self.revision)
                 self._locations[file.name] = _follow_to_cdn(url)
             return self._locations[file.name]
+
+
+def _cached_folder(model: str, revision: str | None) -> str:
+    for name in ("config.json", "model_index.json", "adapter_config.json"):
+        if isinstance(path := hub.try_to_load_from_cache(model, name, revision=revision), str):
+            return os.path.dirname(path)
+    raise InputError(f"{model} is no folder or cached model; unset HF_HUB_OFFLINE")
 
 
 def _is_hub(url: str) -> bool:

@@ -84,12 +84,18 @@ _per_thread = threading.local()
 class LocalStore(WritableStore):
     def __init__(self, path: str | os.PathLike[str], sync: bool = True) -> None:
         self.root = os.path.abspath(path)  # It is absolute so that Ray's workers find it.
-        self.sync = sync
+        self._path, self.sync = path, sync
         self._shown = os.fsencode(os.path.normpath(path)).decode(errors="replace")
         self._unsynced_folders: set[Path] = set()
 
     def describe(self, name: str = "") -> str:
         return os.path.normpath(os.path.join(self._shown, name))
+
+    def below(self, folder: str) -> "LocalStore":
+        return LocalStore(os.path.join(self._path, folder))
+
+    def parent(self) -> "LocalStore":
+        return self.below(os.pardir)
 
     def _entries(self, folder: str) -> list[os.DirEntry[str]]:
         with _reporting("list", self.describe(folder)), suppress(FileNotFoundError):

@@ -14,8 +14,10 @@ from fp8conv.storage.local import LocalStore
 
 PathOrUrl = str | os.PathLike[str]
 SUFFIX = ".safetensors"
+TORCH_SUFFIXES = (".bin", ".pt", ".pth")
+_SOURCE_SUFFIXES = (SUFFIX, *TORCH_SUFFIXES)
 _URL = re.compile(r"(?!file:)[a-z][a-z0-9]*://")
-_MODEL_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+MODEL_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 
 class Location(NamedTuple):
@@ -36,13 +38,13 @@ def _local_path(text: str) -> Path:
     return Path(os.path.expanduser(text))
 
 
-def _open_url(url: str) -> WritableLocation:
+def _open_url(url: str, file_suffixes: tuple[str, ...]) -> WritableLocation:
     from fp8conv.storage.cloud import CloudStore
 
     if url.startswith("http"):
         parts = urlsplit(url)
         folder, _, name = parts.path.rpartition("/")
-        if not name.endswith(SUFFIX):
+        if not name.endswith(file_suffixes):
             raise InputError(
                 f"{redact(url)} is not a {SUFFIX} file; name a Hub model as owner/name"
             )
@@ -54,30 +56,34 @@ def _open_url(url: str) -> WritableLocation:
     if key and {"", ".", ".."} & set(key.split("/")):
         raise InputError(f"{redact(url)} has an empty, '.' or '..' part; correct it")
     folder, _, name = key.rpartition("/")
-    if name.endswith(SUFFIX):
+    if name.endswith(file_suffixes):
         return WritableLocation(CloudStore(f"{scheme}://{bucket}", folder), name)
     return WritableLocation(CloudStore(f"{scheme}://{bucket}", key))
 
 
+def _means_hub(text: str) -> bool:
+    """`owner/name`, or `owner/name/folder` if there is no local `owner` that it could lie in."""
+    parts = text.rstrip("/").split("/")
+    if not MODEL_ID.fullmatch("/".join(parts[:2])) or parts[1].endswith(_SOURCE_SUFFIXES):
+        return False
+    return not os.path.lexists(text if len(parts) == 2 else parts[0])
+
+
 def locate_source(source: PathOrUrl, revision: str | None = None) -> Location:
     text = os.fspath(source)
-    model = text.removeprefix("hf://")
-    on_hub = model != text or (
-        isinstance(source, str)
-        and _MODEL_ID.fullmatch(text)
-        and not text.endswith(SUFFIX)
-        and not os.path.lexists(text)
-    )
-    if on_hub:
+    if text.startswith("hf://") or (isinstance(source, str) and _means_hub(text)):
         from fp8conv.storage.hub import HubStore
 
-        owner, _, rest = model.partition("/")
-        name, _, file = rest.partition("/")
-        return Location(HubStore(f"{owner}/{name}", revision), file or None)
+        owner, _, rest = text.removeprefix("hf://").rstrip("/").partition("/")
+        name, _, inside = rest.partition("/")
+        store = HubStore(f"{owner}/{name}", revision)
+        if inside.endswith(_SOURCE_SUFFIXES):
+            return Location(store, inside)
+        return Location(store.below(inside) if inside else store)
     if revision:
         raise InputError(f"--revision is for Hub models, and {redact(text)} is not one")
     if _URL.match(text):
-        return Location(*_open_url(text))
+        return Location(*_open_url(text, _SOURCE_SUFFIXES))
     path = _local_path(text)
     if not os.path.exists(path):
         raise InputError(
@@ -94,7 +100,7 @@ def locate_destination(destination: PathOrUrl, sync: bool) -> WritableLocation:
     if text.startswith(("http://", "https://", "hf://")):
         raise InputError(f"cannot write to {redact(text)}; give a folder or a bucket")
     if _URL.match(text):
-        return _open_url(text)
+        return _open_url(text, (SUFFIX,))
     path = _local_path(text)
     if path.name.endswith(SUFFIX) and not os.path.isdir(path):
         return WritableLocation(LocalStore(path.parent, sync), path.name)

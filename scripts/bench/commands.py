@@ -55,7 +55,9 @@ print(time.perf_counter() - start)"""
 
 
 def shards(checkpoint: Path) -> list[Path]:
-    return sorted(checkpoint.glob("*.safetensors")) if checkpoint.is_dir() else [checkpoint]
+    if not checkpoint.is_dir():
+        return [checkpoint]
+    return sorted([*checkpoint.glob("*.safetensors"), *checkpoint.glob("*.bin")])
 
 
 def run_once(command: list[Any]) -> tuple[float, float]:
@@ -171,6 +173,14 @@ class Bench:
             work, ["quantize", source, out, "-r", recipe], [source], peer=peer, **options
         )
 
+    def merge(self, work: str, kind: str, recipe: str) -> Record:
+        source, adapter = self.model(kind), self.model(f"{kind}+lora")
+        arguments = ["quantize", source, self.out, "-r", recipe, "--adapter", adapter]
+        return self.case(work, arguments, [source, adapter])
+
+    def median(self, command: list[Any]) -> float:
+        return round(statistics.median(run_once(command)[0] for _ in range(self.repeats + 2)), 3)
+
     def wanted(self, work: str) -> bool:
         return re.search(self.only, work) is not None
 
@@ -190,6 +200,13 @@ class Bench:
         ).items():
             if self.wanted(work := f"{dense} fp8-channel, {label}"):
                 yield self.quantize(work, self.model(dense), "fp8-channel", **options)
+        for recipe in ("fp8-channel", "nvfp4"):
+            if self.wanted(work := f"{dense} {recipe}, with an adapter"):
+                yield self.merge(work, dense, recipe)
+        if self.wanted(work := f"{dense} fp8-channel, from .bin"):
+            record = self.quantize(work, self.model(f"{dense}+bin"), "fp8-channel")
+            yield record | {"import torch": self.median([sys.executable, "-c", "import torch"])}
+            self.drop(f"{dense}+bin")
         for work in filter(
             self.wanted, ["dequantize", "requantize to int8", "verify", "verify --source"]
         ):
@@ -219,7 +236,9 @@ class Bench:
         for kind in (stacked, "small-tensors"):
             if self.wanted(work := f"{kind} fp8-block"):
                 yield self.quantize(work, self.model(kind), "fp8-block")
-                self.drop(kind)
+            if kind == stacked and self.wanted(work := f"{kind} fp8-block, with an adapter"):
+                yield self.merge(work, kind, "fp8-block")
+            self.drop(kind)
         if not gpu and self.wanted(work := "SmolLM2-135M fp8-channel"):
             folder = subprocess.check_output(
                 [sys.executable, "-c", _FETCH_SMOLLM], text=True
@@ -228,13 +247,7 @@ class Bench:
 
     def start_up(self) -> Iterator[Record]:
         """Commands that read headers alone, each beside its baseline."""
-
-        def median(command: list[Any]) -> float:
-            return round(
-                statistics.median(run_once(command)[0] for _ in range(self.repeats + 2)), 3
-            )
-
-        bare = median([sys.executable, "-c", "import typer"])
+        bare = self.median([sys.executable, "-c", "import typer"])
         for arguments in (
             ["--help"],
             ["recipes"],
@@ -242,7 +255,7 @@ class Bench:
         ):
             yield {
                 "work": arguments[0],
-                "fp8conv": median(FP8CONV + arguments),
+                "fp8conv": self.median(FP8CONV + arguments),
                 "import typer": bare,
             }
         big = self.model("headers-160k")
@@ -255,5 +268,9 @@ class Bench:
             ["inspect", big],
         ):
             work = f"{'--dry-run' if len(arguments) > 2 else 'inspect'}, 160,000 tensors"
-            yield {"work": work, "fp8conv": median(FP8CONV + arguments), "json.loads": baseline}
+            yield {
+                "work": work,
+                "fp8conv": self.median(FP8CONV + arguments),
+                "json.loads": baseline,
+            }
         self.drop("llama-1gb", "headers-160k")

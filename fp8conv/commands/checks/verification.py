@@ -3,6 +3,7 @@
 from msgspec.structs import replace
 from zlib_ng.zlib_ng import crc32_combine
 
+from fp8conv.adapters.source import open_source
 from fp8conv.architectures.families import Family
 from fp8conv.architectures.names import layer_number
 from fp8conv.architectures.structure import Structure
@@ -15,11 +16,11 @@ from fp8conv.commands.checks.methods import ForeignMethod, declared_method
 from fp8conv.commands.checks.quantization_config import check_quantization_config
 from fp8conv.commands.checks.scales import check_fused_global_scales, check_scales, other_scales
 from fp8conv.dialects.plain import PLAIN
-from fp8conv.dialects.reading import Contents, Opened, read_contents, read_sound_contents
+from fp8conv.dialects.reading import Contents, Opened, read_contents
 from fp8conv.errors import InputError
 from fp8conv.kernels.report import Report
 from fp8conv.manifest.files import manifest_or_problem
-from fp8conv.manifest.version1 import ErrorFigures, Manifest
+from fp8conv.manifest.version1 import AdapterRecord, ErrorFigures, Manifest, SourceRecord
 from fp8conv.output.resuming import source_checksum
 from fp8conv.plan.dequantize import plan_dequantize
 from fp8conv.plan.jobs import Item, Job, checksum_job, single_job
@@ -132,12 +133,16 @@ class Verification:
         elif self.family.settings.language_number("vocab_size"):
             self.skipped[what] = "its layout is not known"
 
-    def open_source(self, source: PathOrUrl, revision: str | None) -> None:
+    def open_source(
+        self, source: PathOrUrl, revision: str | None, adapter: PathOrUrl | None
+    ) -> None:
         manifest = self.manifest
-        if manifest and revision is None and manifest.source.name == str(source):
-            revision = manifest.source.revision  # The commit that was converted.
-        original = Checkpoint(source, revision)
-        contents = read_sound_contents(original)
+        # The commit that was converted. A denoiser's name is longer than that of its pipeline.
+        if manifest and revision is None and f"{manifest.source.name}/".startswith(f"{source}/"):
+            revision = manifest.source.revision
+        original, contents = open_source(source, revision, adapter)
+        if manifest and manifest.source.adapter:
+            self._check_adapter(original, manifest.source, manifest.source.adapter)
         family, label = Family(original.config), AGAINST_SOURCE
         if manifest and self.contents.declaration.scales_alone:
             label = "the source is the one that the scales were made from"
@@ -163,6 +168,17 @@ class Verification:
         self.checked.append(label)
         del self.skipped[AGAINST_SOURCE]
         self.source = Opened(original, contents)
+
+    def _check_adapter(self, source: Checkpoint, base: SourceRecord, merged: AdapterRecord) -> None:
+        """A source other than the base may be a model that has the adapter merged already."""
+        if source.adapter is None and source.public_name == base.name:
+            raise InputError(
+                f"{self.checkpoint} was made with the adapter {merged.name}; add --adapter with "
+                "its path, or pass that as --source"
+            )
+        if source.adapter and source.adapter.fingerprint != merged.fingerprint:
+            text = f"has other settings than the adapter that was merged, {merged.name}"
+            self.fail(source.adapter.store.describe(), text, fatal=False)
 
     def read(self, executor: Executor, progress: Progress | None) -> None:
         """Read each byte that some check needs, once."""
@@ -256,10 +272,11 @@ class Verification:
         manifest = self.manifest
         if manifest is None or manifest.recipe is None:
             return
-        if manifest.recipe.output == "quantized" and job.name not in self._smoothed:
-            return
         entry = manifest.tensors.get(job.name)
-        was_changed = job.name in self._smoothed or (entry and entry.scheme)
+        # A fit moves the weights further than one adapter differs from another.
+        hides_adapter = entry and entry.fit and manifest.source.adapter and job.sources[0].update
+        has_no_codes = manifest.recipe.output != "quantized" and entry and entry.scheme
+        was_changed = job.name in self._smoothed or has_no_codes or hides_adapter
         if entry and was_changed and entry.source_crc32 != source_checksum(result.read):
             self.fail(job.name, "was made from other values than the source's", fatal=False)
 

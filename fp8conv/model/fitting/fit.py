@@ -7,7 +7,6 @@ from contextlib import closing
 from functools import partial
 
 import msgspec
-from msgspec.structs import replace
 from torch import Tensor
 
 from fp8conv.architectures.experts import is_expert
@@ -45,8 +44,6 @@ class Fit:
         self._checkpoint, self._jobs, self._seed = plan.source, plan.conversion.jobs, text.seed
         assert plan.conversion.recipe
         self._recipe, device = plan.conversion.recipe, choose_device(device_name)
-        if plan.conversion.dialect.takes_any_tensor and self._recipe.activations == "dynamic":
-            self._recipe = replace(self._recipe, activations="none")  # No engine runs the output.
         self.device = describe_device(device)
         self._count = text.tokens or DEFAULT_TOKENS[device.type]
         self._windows: list[Window] | None = None

@@ -12,7 +12,7 @@ from fp8conv.errors import DataError
 from fp8conv.model.layered import LayeredModel, Parameters
 from fp8conv.plan.jobs import Item, Job
 from fp8conv.plan.operations import Encode
-from fp8conv.recipes.scheme import Scheme
+from fp8conv.recipes.recipe import LayerScheme
 
 _EXPERT_NUMBER = re.compile(r"\.experts\.(\d+)\.")
 
@@ -35,7 +35,7 @@ class Layer(Struct, eq=False):
         return encoding_of(self.items[0][0])
 
     @property
-    def scheme(self) -> Scheme:
+    def scheme(self) -> LayerScheme:
         scheme = self.items[0][0].scheme
         assert scheme
         return scheme

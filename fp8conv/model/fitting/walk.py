@@ -6,6 +6,7 @@ import torch
 from msgspec import Struct
 from zlib_ng.zlib_ng import crc32
 
+from fp8conv.dialects import TARGETS
 from fp8conv.dialects.base import rounded_inputs
 from fp8conv.model.fitting.block import BlockFitter, Streams, rounded_to_nearest
 from fp8conv.model.fitting.layers import Layer, PlannedWeights
@@ -22,6 +23,7 @@ from fp8conv.model.tasks import Batch, Task
 from fp8conv.model.watching import OnInput
 from fp8conv.output.fit_folder import FitFolder, FittedBlock
 from fp8conv.recipes.recipe import Recipe, Static, is_static
+from fp8conv.recipes.scheme import Scheme
 from fp8conv.runtime.executor import Progress
 
 
@@ -180,18 +182,21 @@ class Walk:
 
     def _smooth(self, probe: Probe, stages: list[Stage], layers: list[Layer]) -> Smoother:
         smoother = Smoother(probe, self._planned, layers, self._streams.source.parameters)
-        activations, inputs, earlier = self._recipe.activations, None, list[str]()
+        inputs, earlier = None, list[str]()
         # Scales that the recipe gives are for the inputs as the source has them.
-        if not self._recipe.fit_options.smooth or isinstance(activations, Static):
+        some_are_given = any(isinstance(layer.scheme.activations, Static) for layer in layers)
+        if not self._recipe.fit_options.smooth or some_are_given:
             return smoother
         # A factor in the values would reach the KV cache, whose scales may be the source's.
         attentions = tuple(f"{path}." for path in self._model.attention_paths.values())
         for stage in stages:
-            scheme = rounded_inputs(stage.layers[0].scheme, activations)
+            scheme = self._rounded_inputs(stage.layers[0])
             if scheme and gains_from_smoothing(scheme):
                 inputs = inputs or probe.trace(self._call(len(self._held_out))).inputs
                 makers, x = [stage.norm] if stage.norm else earlier, inputs[stage.readers[0]]
-                smoother.smooth(stage, makers, x, scheme, is_static(activations))
+                smoother.smooth(
+                    stage, makers, x, scheme, is_static(stage.layers[0].scheme.activations)
+                )
             earlier = [name for name in reversed(stage.readers) if not name.startswith(attentions)]
         return smoother
 
@@ -218,14 +223,20 @@ class Walk:
         stream.watchers = {name: rounder for name, rounder in rounders.items() if rounder}
         runner.finish_all(stream)
 
+    def _rounded_inputs(self, layer: Layer) -> Scheme | None:
+        has_no_engine = TARGETS[self._recipe.target].takes_any_tensor
+        if has_no_engine and layer.scheme.activations == "dynamic":
+            return None
+        return rounded_inputs(layer.scheme)
+
     def _rounder(self, layer: Layer, version: Version) -> OnInput | None:
-        scheme = rounded_inputs(layer.scheme, self._recipe.activations)
+        scheme = self._rounded_inputs(layer)
         if scheme is None:
             return None
         amax = None
-        if isinstance(self._recipe.activations, Static):
+        if isinstance(layer.scheme.activations, Static):
             scales = (item.input_scale or 0.0 for items in layer.items for item in items)
             amax = max(scales) * scheme.format.largest
-        elif self._recipe.activations == "static" and version.inputs:
+        elif layer.scheme.activations == "static" and version.inputs:
             amax = version.inputs.figures[layer.parameter].amax
         return lambda x, expert: round_input(x, scheme, amax)

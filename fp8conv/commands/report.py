@@ -4,6 +4,7 @@ import math
 import os
 import re
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -12,12 +13,10 @@ import jinja2
 from msgspec import Struct
 
 from fp8conv.architectures.names import fold
-from fp8conv.cli.progress import size_text
-from fp8conv.cli.text import keep_rules
 from fp8conv.commands.inspect import describe_entries, fold_rows
-from fp8conv.commands.results import Described, Summary, Verdict, ranked
-from fp8conv.errors import InputError, MachineError
-from fp8conv.storage.locate import is_within, local_path
+from fp8conv.commands.results import Described, Summary, Verdict, keep_rules, ranked
+from fp8conv.errors import InputError, MachineError, size_text
+from fp8conv.storage.locate import PathOrUrl, is_within, local_path
 
 MAX_COLUMNS, MAX_ROWS, MAX_MAPS = 96, 60, 8
 SHADES = 8
@@ -51,7 +50,7 @@ def _path(report: str) -> Path:
     return Path(os.path.realpath(path))
 
 
-def require_writable(report: str, checkpoints: tuple[str | None, ...]) -> None:
+def require_writable(report: str, checkpoints: Iterable[PathOrUrl | None]) -> None:
     """Checked before the work, so that none is lost."""
     path = _path(report)
     for checkpoint in filter(None, checkpoints):
