@@ -43,14 +43,15 @@ struct Backend {
   virtual void try_scales(const Search& task) = 0;
   virtual void add_low_rank(const LowRank& task) = 0;
   virtual void rescale(const Rescale& task) = 0;
+  // Writes the transpose of a rows x cols matrix whose rows are `pitch` items apart.
+  virtual void transpose(const void* in, void* out, int64_t rows, int64_t cols, int64_t pitch,
+                         Dtype dtype) = 0;
 };
 
 std::unique_ptr<Backend> cpu_backend(int threads);
 // The instruction sets that this processor runs, best first; the first is in use by default.
 std::vector<std::string> cpu_instruction_sets();
 void use_instruction_set(const std::string& name);
-// Writes the transpose of a rows x cols matrix whose rows are `pitch` items apart.
-void transpose(const void* in, void* out, int64_t rows, int64_t cols, int64_t pitch, Dtype dtype);
 // Copies `rows` rows of `width` bytes that lie `source_pitch` bytes apart, and closes the gaps.
 void copy_rows(void* to, const void* from, int64_t rows, int64_t width, int64_t source_pitch);
 // The bits of the largest magnitude among floats of any width. NaN counts as above infinity.

@@ -54,13 +54,12 @@ class Queue final : public Backend {
   void try_scales(const Search& task) override { later(&Backend::try_scales, task); }
   void add_low_rank(const LowRank& task) override { later(&Backend::add_low_rank, task); }
   void rescale(const Rescale& task) override { later(&Backend::rescale, task); }
-
-  // The next three run on the CPU and take host addresses, whatever the backend.
   void transpose(const void* in, void* out, int64_t rows, int64_t cols, int64_t pitch,
-                 Dtype dtype) {
-    calls_.push_back([=] { fp8conv::transpose(in, out, rows, cols, pitch, dtype); });
+                 Dtype dtype) override {
+    later(&Backend::transpose, in, out, rows, cols, pitch, dtype);
   }
 
+  // The next two run on the CPU and take host addresses, whatever the backend.
   void copy_rows(void* to, const void* from, int64_t rows, int64_t width, int64_t source_pitch) {
     calls_.push_back([=] { fp8conv::copy_rows(to, from, rows, width, source_pitch); });
   }

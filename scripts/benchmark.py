@@ -1,6 +1,6 @@
 """Times every command, recipe and kernel beside its peer and its floor, and prints Markdown tables.
 
-docs/performance.md has the results and the targets.
+The tables give each target. docs/performance.md has the results.
 """
 
 import argparse
@@ -34,7 +34,9 @@ def table(records: Iterable[Record], log: Path | None) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("suites", nargs="+", choices=["conversions", "start-up", "kernels", "s3"])
+    parser.add_argument(
+        "suites", nargs="+", choices=["conversions", "start-up", "s3", "survey", "kernels"]
+    )
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--scratch", type=Path, help="on the disk to measure; needs 45 GB for cuda")
     parser.add_argument("--peer-python", help="a Python that has llmcompressor; else no peers run")
@@ -47,7 +49,7 @@ def main() -> None:
         bench = Bench(
             Path(scratch), options.device, options.peer_python, options.repeats, options.only
         )
-        # Kernels come last: they import torch, whose memory child processes would be charged with.
+        # The last two import torch, whose memory child processes would be charged with.
         if "conversions" in options.suites:
             table(bench.conversions(), options.log)
         if "start-up" in options.suites:
@@ -56,6 +58,10 @@ def main() -> None:
             from bench.s3 import run
 
             table(run(bench), options.log)
+        if "survey" in options.suites:
+            from bench import survey
+
+            table(survey.run(bench), options.log)
         if "kernels" in options.suites:
             from bench import kernels
 

@@ -3,7 +3,7 @@
 import json
 import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ import numpy as np
 
 Shapes = Iterator[tuple[str, tuple[int, ...]]]
 _POOL = (1 << 24) + 1  # Random values, repeated; odd, so that rows never line up.
+_ITEM_BYTES = {"BF16": 2, "F16": 2, "F32": 4, "I32": 4, "I8": 1, "F8_E4M3": 1}
 
 
 def mlp(prefix: str, hidden: int, width: int) -> Shapes:
@@ -86,46 +87,83 @@ def moe(
 
 
 def write(
-    folder: Path, config: dict[str, Any], shapes: Shapes, shards: int, sparse: bool = False
+    folder: Path,
+    config: dict[str, Any],
+    shapes: Shapes,
+    shards: int,
+    sparse: bool = False,
+    dtype_of: Callable[[str], str] = lambda name: "BF16",
 ) -> None:
     """`sparse` files hold zeros and take no space."""
-    tensors = list(shapes)
-    parts: list[list[tuple[str, tuple[int, ...]]]] = [[] for _ in range(shards)]
-    total, done = (
-        sum(math.prod(shape) for _, shape in tensors),
-        0,
-    )
-    for name, shape in tensors:
-        parts[done * shards // total].append((name, shape))
-        done += math.prod(shape)
+    tensors = [
+        (name, shape, math.prod(shape) * _ITEM_BYTES[dtype_of(name)]) for name, shape in shapes
+    ]
+    parts: list[list[tuple[str, tuple[int, ...], int]]] = [[] for _ in range(shards)]
+    total, done = sum(size for _, _, size in tensors), 0
+    for tensor in tensors:
+        parts[done * shards // total].append(tensor)
+        done += tensor[2]
     parts = [part for part in parts if part]
     names = [f"model-{i + 1:05}-of-{len(parts):05}.safetensors" for i in range(len(parts))]
-    floats = np.random.default_rng(0).standard_normal(1 if sparse else _POOL, np.float32) * 0.02
-    pool = (floats.view(np.uint32) >> 16).astype(np.uint16).tobytes()
+    pools = {} if sparse else {dtype: _pool(dtype) for dtype in {dtype_of(t[0]) for t in tensors}}
 
-    def write_shard(name: str, part: list[tuple[str, tuple[int, ...]]]) -> None:
-        header, size = {}, 0
-        for tensor, shape in part:
-            end = size + 2 * math.prod(shape)
-            header[tensor], size = (
-                {"dtype": "BF16", "shape": shape, "data_offsets": [size, end]},
-                end,
-            )
+    def write_shard(name: str, part: list[tuple[str, tuple[int, ...], int]]) -> None:
+        header, end = {}, 0
+        for tensor, shape, size in part:
+            offsets = [end, end := end + size]
+            header[tensor] = {"dtype": dtype_of(tensor), "shape": shape, "data_offsets": offsets}
         text = json.dumps({"__metadata__": {"format": "pt"}, **header}).encode()
         text += b" " * (-len(text) % 8)
-        with (folder / name).open("wb") as file:
+        with (folder / name).open("wb", buffering=8 << 20) as file:
             file.write(len(text).to_bytes(8, "little") + text)
-            for start in range(0, 0 if sparse else size, len(pool)):
-                file.write(memoryview(pool)[: size - start])
-            file.truncate(8 + len(text) + size)
+            places = dict.fromkeys(pools, 0)
+            for tensor, _, left in () if sparse else part:
+                dtype = dtype_of(tensor)
+                while left:
+                    count = file.write(pools[dtype][places[dtype] :][:left])
+                    left, places[dtype] = left - count, (places[dtype] + count) % len(pools[dtype])
+            file.truncate(8 + len(text) + end)
 
     folder.mkdir(parents=True)
     with ThreadPoolExecutor(8) as threads:
         list(threads.map(write_shard, names, parts))
-    files = {tensor: name for name, part in zip(names, parts, strict=True) for tensor, _ in part}
-    index = {"metadata": {"total_size": 2 * total}, "weight_map": files}
+    files = {tensor[0]: name for name, part in zip(names, parts, strict=True) for tensor in part}
+    index = {"metadata": {"total_size": total}, "weight_map": files}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
     (folder / "config.json").write_text(json.dumps(config))
+
+
+def _pool(dtype: str) -> memoryview:
+    """Weights in bf16, scales in the other floats, and otherwise codes that suit any type."""
+    random = np.random.default_rng(0)
+    if dtype == "BF16":
+        floats = random.standard_normal(_POOL, np.float32) * 0.02
+        return memoryview((floats.view(np.uint32) >> 16).astype(np.uint16).tobytes())
+    if dtype in ("F16", "F32"):
+        return memoryview(np.full(1 << 16, 0.01, f"f{_ITEM_BYTES[dtype]}").tobytes())
+    return memoryview((random.integers(0, 256, 1 << 24, np.uint8) & 0xBF).tobytes())
+
+
+def write_foreign(folder: Path, config: dict[str, Any], form: str) -> None:
+    """As other tools quantize a model: a plain `cast`, or `bitsandbytes` or `gptq` in 8 bits."""
+    shapes: dict[str, tuple[int, ...]] = {}
+    dtypes: dict[str, str] = {}
+    for name, shape in decoder(config):
+        rows, cols = shape[0], shape[-1]
+        forms: dict[str, dict[str, tuple[str, tuple[int, ...]]]] = {
+            "cast": {"weight": ("F8_E4M3", shape)},
+            "bitsandbytes": {"weight": ("I8", shape), "SCB": ("F32", (rows,))},
+            "gptq": {"qweight": ("I32", (cols // 4, rows)), "scales": ("F16", (cols // 128, rows))},
+        }
+        for leaf, own in (forms[form] if "_proj" in name else {"weight": ("BF16", shape)}).items():
+            tensor = name.removesuffix("weight") + leaf
+            dtypes[tensor], shapes[tensor] = own
+    if form != "cast":
+        settings = (
+            {"load_in_8bit": True} if form == "bitsandbytes" else {"bits": 8, "group_size": 128}
+        )
+        config = config | {"quantization_config": {"quant_method": form, **settings}}
+    write(folder, config, iter(shapes.items()), shards=4, dtype_of=dtypes.__getitem__)
 
 
 def write_adapter(folder: Path, config: dict[str, Any], stacked: bool, rank: int = 64) -> None:
@@ -171,6 +209,12 @@ def write_torch_files(folder: Path, source: Path) -> None:
     (folder / "config.json").write_text((source / "config.json").read_text())
 
 
+def qwen(layers: int, hidden: int, width: int, vocab: int) -> dict[str, Any]:
+    """With the widths of Qwen2.5, which are no powers of two."""
+    heads = {"num_attention_heads": hidden // 128, "num_key_value_heads": hidden // 896}
+    return llama(layers, hidden, width, vocab) | heads | {"head_dim": 128}
+
+
 # For each kind: its config, the number of shards, and whether experts are stacked.
 KINDS = {
     "llama-16gb": (llama(), 4, False),
@@ -179,13 +223,22 @@ KINDS = {
     "moe-16gb": (moe(), 4, False),
     "stacked-16gb": (moe(model_type="qwen3_vl_moe"), 4, True),
     "stacked-4gb": (moe(layers=3, vocab=32000, model_type="qwen3_vl_moe"), 2, True),
+    "qwen-15gb": (qwen(28, 3584, 18944, 152064), 4, False),
+    "qwen-2gb": (qwen(4, 3584, 18944, 16000), 2, False),
+    "qwen-300mb": (qwen(6, 896, 4864, 32000), 1, False),
+    "olmoe-13gb": (moe(layers=15, experts=64, width=1024, vocab=50304), 4, False),
+    "olmoe-2gb": (moe(layers=2, experts=64, width=1024, vocab=50304), 2, False),
+    "olmoe-300mb": (moe(layers=2, experts=16, hidden=1024, width=1024, vocab=16000), 1, False),
     "small-tensors": (moe(layers=52, hidden=256, width=128, vocab=1024), 4, False),
-    "headers-160k": (moe(layers=208, experts=256, hidden=2048, width=1024), 160, False),
+    "headers-280k": (moe(layers=241, experts=384, hidden=2048, width=1024), 160, False),
 }
 
 
 def make(kind: str, folder: Path) -> Path:
-    """`KIND+lora` is an adapter for that kind. `KIND+bin` is made from a folder KIND beside it."""
+    """`KIND+lora` is an adapter for that kind, and `KIND+bin` is made from a folder KIND beside it.
+
+    Any other `KIND+FORM` is quantized as `write_foreign` says.
+    """
     kind, _, form = kind.partition("+")
     config, shards, stacked = KINDS[kind]
     if folder.exists():
@@ -194,6 +247,8 @@ def make(kind: str, folder: Path) -> Path:
         write_adapter(folder, config, stacked)
     elif form == "bin":
         write_torch_files(folder, make(kind, folder.with_name(kind)))
+    elif form:
+        write_foreign(folder, config, form)
     else:
         write(folder, config, decoder(config, stacked), shards, sparse=kind.startswith("headers"))
     return folder
@@ -201,5 +256,5 @@ def make(kind: str, folder: Path) -> Path:
 
 if __name__ == "__main__":
     if len(sys.argv) != 3 or sys.argv[1].partition("+")[0] not in KINDS:
-        sys.exit(f"usage: synthetic.py {'|'.join(KINDS)}[+lora|+bin] FOLDER")
+        sys.exit(f"usage: synthetic.py {'|'.join(KINDS)}[+FORM] FOLDER")
     make(sys.argv[1], Path(sys.argv[2]))

@@ -1,6 +1,8 @@
 """The pipeline against the reference: quantize, dequantize, requantize and verify."""
 
 import shutil
+import threading
+import time
 import zlib
 
 import msgspec
@@ -430,11 +432,78 @@ def test_real_weights_give_the_same_bytes_on_any_device_and_workers(
 @pytest.mark.gpu
 def test_auto_takes_the_gpu_only_for_a_large_job(tmp_path, monkeypatch):
     source = save(tmp_path / "in")
-    assert "too small" in fp8conv.quantize(source, tmp_path / "small").device
+    assert "would not repay its start" in fp8conv.quantize(source, tmp_path / "small").device
     monkeypatch.setattr("fp8conv.runtime.devices.GPU_PAYS_FROM", 1)
     assert fp8conv.quantize(source, tmp_path / "large").device.startswith("cuda:0 (")
     with pytest.raises(fp8conv.MachineError, match="there is no cuda:99"):
         fp8conv.quantize(source, tmp_path / "none", device="cuda:99")
+
+
+@pytest.mark.gpu
+def test_the_cpu_works_while_the_gpu_starts(tmp_path, monkeypatch, small_stripes):
+    """The GPU is held back until the CPU has done a part, and must then do the rest."""
+    from fp8conv.runtime import devices, lanes
+
+    source, kinds, half_done = save(tmp_path / "in"), [], threading.Event()
+    fp8conv.quantize(source, tmp_path / "cpu", device="cpu")
+    start, fresh_lane = fp8conv._native.cuda_start, lanes.Worker.fresh_lane
+
+    def watched(worker, on_cpu):
+        if len(kinds) == 100:
+            half_done.set()
+            time.sleep(2)
+        kinds.append(type(lane := fresh_lane(worker, on_cpu)))
+        return lane
+
+    monkeypatch.setattr(devices, "CPU_BEGINS_FROM", 1)
+    monkeypatch.setattr(fp8conv._native, "cuda_start", lambda gpu: half_done.wait() and start(gpu))
+    monkeypatch.setattr(lanes.Worker, "fresh_lane", watched)
+    fp8conv.quantize(source, tmp_path / "both", device="cuda", workers=1)
+    assert set(kinds[:100]) == {lanes.Lane} and lanes.CudaLane in kinds[100:]
+    assert snapshot(tmp_path / "both") == snapshot(tmp_path / "cpu")
+
+
+def test_the_summary_names_a_gpu_that_ran_only_the_model():
+    from fp8conv.commands.results import devices_used
+
+    cpu, gpu = "cpu (avx2; on 2 cores, a GPU would not repay its start)", "cuda:0 (H100)"
+    assert devices_used(gpu, cpu) == "cuda:0 (H100) for the model, and cpu for the files"
+    assert (
+        devices_used(gpu, gpu) == gpu and devices_used("cpu", cpu) == devices_used(None, cpu) == cpu
+    )
+
+
+@pytest.mark.parametrize("recipe", ["fp8-block", "mxfp8", "int8-weight-only", "fp8-tensor"])
+def test_a_dry_run_of_many_experts_foresees_the_manifest(tmp_path, recipe):
+    source, options = save(tmp_path / "in", config=MOE), {"max_shard_size": "150kB"}
+    planned = fp8conv.quantize(source, tmp_path / "out", recipe, dry_run=True, **options)
+    written = fp8conv.quantize(source, tmp_path / "out", recipe, **options)
+
+    def outline(summary):
+        return (
+            summary.output_bytes,
+            summary.quantized,
+            [
+                (
+                    name,
+                    e.shape,
+                    e.scheme,
+                    e.source,
+                    [(n, t.file, t.dtype, t.shape) for n, t in e.stored.items()],
+                )
+                for name, e in summary.tensors.items()
+            ],
+        )
+
+    assert outline(planned) == outline(written)
+
+
+@pytest.mark.parametrize("dry_run", [False, True])
+def test_a_later_experts_name_cannot_clash_unseen(tmp_path, dry_run):
+    stray = {"model.layers.0.mlp.experts.2.up_proj.weight_packed": torch.ones(1)}
+    source = save(tmp_path / "in", model_tensors(MOE) | stray, MOE)
+    with pytest.raises(InputError, match=r"two tensors named .*experts\.2\.up_proj\.weight_packed"):
+        fp8conv.quantize(source, tmp_path / "out", "mxfp4", dry_run=dry_run)
 
 
 @pytest.mark.gpu

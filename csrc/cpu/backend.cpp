@@ -128,6 +128,11 @@ class Cpu final : public Backend {
   void add_low_rank(const LowRank& task) override { kernels->add_low_rank(task); }
   void rescale(const Rescale& task) override { kernels->rescale(task); }
 
+  void transpose(const void* in, void* out, int64_t rows, int64_t cols, int64_t pitch,
+                 Dtype dtype) override {
+    kernels->transpose(in, out, rows, cols, pitch, dtype);
+  }
+
  private:
   // Calls f(task, first, last) on ranges of rows that start at multiples of `step`.
   template <class F>
@@ -173,10 +178,6 @@ void use_instruction_set(const std::string& name) {
       return;
     }
   throw std::invalid_argument("this processor does not run " + name);
-}
-
-void transpose(const void* in, void* out, int64_t rows, int64_t cols, int64_t pitch, Dtype dtype) {
-  kernels->transpose(in, out, rows, cols, pitch, dtype);
 }
 
 void copy_rows(void* to, const void* from, int64_t rows, int64_t width, int64_t source_pitch) {

@@ -116,6 +116,11 @@ class Gpu final : public Backend {
     launch([&] { cuda::rescale(task, stream_); });
   }
 
+  void transpose(const void* in, void* out, int64_t rows, int64_t cols, int64_t pitch,
+                 Dtype dtype) override {
+    launch([&] { cuda::transpose(in, out, rows, cols, pitch, dtype, stream_); });
+  }
+
  private:
   template <class F>
   void launch(F&& f) {

@@ -91,6 +91,8 @@ void round_with_feedback(const Feedback& task, int64_t start, int64_t end, cudaS
 void try_scales(const Search& task, cudaStream_t stream);
 void add_low_rank(const LowRank& task, cudaStream_t stream);
 void rescale(const Rescale& task, cudaStream_t stream);
+void transpose(const void* in, void* out, int64_t rows, int64_t cols, int64_t pitch, Dtype dtype,
+               cudaStream_t stream);
 void compare(const Task& task, Tolerance tolerance, cudaStream_t stream);
 void smooth(const Task& task, float* smoothed, const float* shift, const float* factor, bool undo,
             cudaStream_t stream);

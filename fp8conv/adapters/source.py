@@ -10,7 +10,6 @@ from msgspec.structs import replace
 
 from fp8conv.adapters.adapter import ADAPTER_WEIGHTS, Adapter
 from fp8conv.adapters.config import ADAPTER_CONFIG
-from fp8conv.adapters.merging import Merge
 from fp8conv.checkpoint.side_files import CARD, NeededFiles, is_document
 from fp8conv.checkpoint.source import Checkpoint, MergedAdapter, public_name
 from fp8conv.dialects.reading import Opened, read_sound_contents
@@ -78,6 +77,8 @@ def _base_of(adapter: Adapter) -> Checkpoint:
 
 
 def _merge(opened: Opened, adapter: Adapter) -> None:
+    from fp8conv.adapters.merging import Merge  # Most commands can start without it.
+
     checkpoint, contents = opened
     merge = Merge(contents.weights, checkpoint.config, adapter)
     changed = sum(weight != contents.weights.get(name) for name, weight in merge.weights.items())

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Container
+from functools import lru_cache
 
 LM_HEAD = "lm_head"
 _LANGUAGE_HEADS = (LM_HEAD, "embed_out")
@@ -18,7 +19,16 @@ GENERIC_SEGMENTS = frozenset(
 
 def fold(name: str) -> str:
     """The name with # for each numbered segment. All repeats of a layer then have one name."""
+    layer, _, rest = name.rpartition(".experts.")
+    number, _, leaf = rest.partition(".")
+    if layer and leaf and number.isdecimal():  # Most names of a large model, and much quicker.
+        return _fold_expert(layer, leaf)
     return _NUMBER.sub(".#", f".{name}")[1:]
+
+
+@lru_cache(maxsize=1024)
+def _fold_expert(layer: str, leaf: str) -> str:
+    return f"{fold(layer)}.experts.#.{fold(leaf)}"
 
 
 def leaf_of(module: str) -> str:

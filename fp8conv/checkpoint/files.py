@@ -74,6 +74,8 @@ def read_index(file: File) -> dict[str, str]:
     if not (isinstance(listed, dict) and listed and {*map(type, listed.values())} == {str}):
         raise InputError(f"{file} has no weight_map from tensor names to files; correct it")
     names = {name: require_inside(name, str(file)) for name in set(listed.values())}
+    if all(name == normal for name, normal in names.items()):
+        return listed
     return {tensor: names[name] for tensor, name in listed.items()}
 
 

@@ -3,10 +3,12 @@
 import math
 import sys
 from collections.abc import Iterable
+from functools import lru_cache
+from operator import itemgetter
 from typing import Annotated
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 from msgspec.structs import force_setattr
 
 from fp8conv.errors import InputError
@@ -66,9 +68,15 @@ class Header(Struct):
 
 
 class _Entry(Struct, gc=False):
-    dtype: str
-    shape: Annotated[tuple[_Count, ...], Meta(max_length=MAX_DIMENSIONS)]
-    data_offsets: tuple[_Count, _Count]
+    """The metadata's entry is read as one too, which is why each field may be text or absent."""
+
+    dtype: str = ""
+    shape: Annotated[tuple[_Count, ...], Meta(max_length=MAX_DIMENSIONS)] | str = ""
+    data_offsets: tuple[_Count, _Count] | str = ""
+
+
+class _Metadata(Struct):
+    values: dict[str, str] | None = field(default=None, name="__metadata__")
 
 
 class Output(Struct, frozen=True, gc=False):
@@ -80,9 +88,11 @@ class Output(Struct, frozen=True, gc=False):
     size: int = 0  # In bytes. It is filled in.
 
     def __post_init__(self) -> None:
-        force_setattr(self, "size", byte_size(self.dtype, self.shape))
+        if not self.size:
+            force_setattr(self, "size", byte_size(self.dtype, self.shape))
 
 
+@lru_cache(maxsize=4096)
 def byte_size(dtype: str, shape: Shape) -> int:
     return math.prod(shape) * BITS[dtype] // 8
 
@@ -124,27 +134,54 @@ def read_header(file: File) -> Header:
     if start > len(data):
         data += file.read(len(data), start - len(data))
     try:
-        fields = msgspec.json.decode(memoryview(data)[8:start], type=dict)
-        metadata = msgspec.convert(fields.pop("__metadata__", None) or {}, dict[str, str])
-        entries = msgspec.convert(fields, dict[str, _Entry])
+        text = memoryview(data)[8:start]
+        metadata = msgspec.json.decode(text, type=_Metadata).values or {}
+        entries = msgspec.json.decode(text, type=dict[str, _Entry | None])
+        entries.pop("__metadata__", None)
+        tensors, position = _place_tensors(file, start, entries)
     except (ValueError, RecursionError) as error:
         raise damaged(f"has a broken header ({error})") from None
-
-    tensors, position = [], 0
-    shapes: dict[Shape, Shape] = {}  # Thousands of tensors share a few shapes, so keep one of each.
-    for name, entry in sorted(entries.items(), key=lambda item: item[1].data_offsets):
-        begin, end = entry.data_offsets
-        if entry.dtype not in BITS:
-            raise damaged(f"gives {name} the unknown dtype {entry.dtype[:40]!r}")
-        if begin != position or (end - begin) * 8 != math.prod(entry.shape) * BITS[entry.dtype]:
-            raise damaged(f"has offsets for {name} that fit neither its shape nor its neighbours")
-        dtype, shape = sys.intern(entry.dtype), shapes.setdefault(entry.shape, entry.shape)
-        tensors.append(Tensor(name, dtype, shape, file, start + begin, end - begin))
-        position = end
+    except _Misplaced as fault:
+        raise damaged(str(fault)) from None
     if start + position != file.size:
         state = "is truncated" if start + position > file.size else "has bytes past its tensors"
         raise damaged(f"{state}: it has {file.size:,} bytes, and should have {start + position:,}")
     return Header(file, start, metadata, tensors)
+
+
+class _Misplaced(Exception):
+    """Its text goes on from the name of a file."""
+
+
+def _place_tensors(
+    file: File, start: int, entries: dict[str, _Entry | None]
+) -> tuple[list[Tensor], int]:
+    """The tensors in the order of their bytes, and how many bytes they have."""
+    placed = []
+    for name, entry in entries.items():
+        if entry is None or isinstance(entry.data_offsets, str) or isinstance(entry.shape, str):
+            raise ValueError(f"{name} lacks its shape or its offsets")
+        placed.append((entry.data_offsets, name, (entry.dtype, entry.shape)))
+    placed.sort(key=itemgetter(0))
+
+    tensors, position = [], 0
+    # Thousands of tensors are of a few kinds, so each kind is checked and kept once.
+    kinds: dict[tuple[str, Shape], tuple[str, Shape, int | None]] = {}
+    for (begin, end), name, kind in placed:
+        if kind not in kinds:
+            dtype, shape = kind
+            if dtype not in BITS:
+                raise _Misplaced(f"gives {name} the unknown dtype {dtype[:40]!r}")
+            whole_bytes, bits_over = divmod(math.prod(shape) * BITS[dtype], 8)
+            kinds[kind] = sys.intern(dtype), shape, None if bits_over else whole_bytes
+        dtype, shape, size = kinds[kind]
+        if begin != position or end - begin != size:
+            raise _Misplaced(
+                f"has offsets for {name} that fit neither its shape nor its neighbours"
+            )
+        tensors.append(Tensor(name, dtype, shape, file, start + begin, size))
+        position = end
+    return tensors, position
 
 
 def write_header(tensors: Iterable[Output], metadata: dict[str, str]) -> bytes:

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cached_property, partial
+from itertools import filterfalse
 from typing import Any, TypeVar
 
 from msgspec import Struct
@@ -237,7 +238,7 @@ class Checkpoint:
             if file in read and (tensor is None or tensor.file.name != file):
                 text = f"{index} puts {name} in {file}, which lacks it; correct the index"
                 self.problems.append(Problem(name, text))
-        for name in sorted(self.tensors.keys() - listed.keys()):
+        for name in sorted(filterfalse(listed.__contains__, self.tensors)):
             self.problems.append(Problem(name, f"{name} is missing from {index}", fatal=False))
 
     def _read_extras(self) -> None:

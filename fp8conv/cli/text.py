@@ -11,7 +11,7 @@ from fp8conv import _native
 from fp8conv.architectures.names import fold
 from fp8conv.checkpoint.side_files import NOT_NEEDED
 from fp8conv.commands.collector import paused_collector
-from fp8conv.commands.inspect import Inspection, Row, describe_entries, fold_rows
+from fp8conv.commands.inspect import Inspection, Row, fold_rows
 from fp8conv.commands.results import Summary, Verdict, keep_rules
 from fp8conv.dialects import TARGETS
 from fp8conv.errors import InputError, counted, printable, size_text, some
@@ -90,7 +90,7 @@ def _summary(summary: Summary) -> Iterator[str]:
     verb = f"{summary.operation}d"
     if summary.status == "planned":
         yield "Plan (nothing was written):"
-        yield from _table(fold_rows(describe_entries(summary.tensors)))
+        yield from _table(fold_rows(summary.tensors))
         yield ""
     heading = {"written": verb.capitalize(), "planned": "Would write", "up to date": "Up to date:"}
     yield f"{heading[summary.status]} {summary.destination}"
@@ -219,7 +219,8 @@ def _inspection(inspection: Inspection) -> Iterator[str]:
 
 def _calibration(calibration: Calibration) -> Iterator[str]:
     yield f"Calibrated {calibration.output}"
-    yield from _field("scales", f"{calibration.scales:,}, from {calibration.tokens:,} tokens")
+    measured = f"{calibration.tokens:,} tokens, on {calibration.device}"
+    yield from _field("scales", f"{calibration.scales:,}, from {measured}")
     if calibration.unreached_experts:
         experts = counted(calibration.unreached_experts, "expert")
         yield from _field(

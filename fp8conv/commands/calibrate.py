@@ -56,7 +56,9 @@ def calibrate(
         store.rename(f"{work_folder}/scales.part", name)
         store.sync_folders()
     unreached = statistics.unreached_experts
-    return Calibration(store.describe(name), len(scales), statistics.tokens, unreached)
+    return Calibration(
+        store.describe(name), len(scales), statistics.tokens, unreached, statistics.device
+    )
 
 
 def _require_replaceable(store: WritableStore, name: str, overwrite: bool) -> None:

@@ -13,7 +13,7 @@ from fp8conv.checkpoint.source import Checkpoint
 from fp8conv.commands.collector import paused_collector, running_collector
 from fp8conv.commands.fitting import Fitting
 from fp8conv.commands.reporting import with_report
-from fp8conv.commands.results import Finding, Summary, ranked
+from fp8conv.commands.results import Finding, Summary, devices_used, ranked
 from fp8conv.dialects import TARGETS
 from fp8conv.dialects.reading import Opened, read_sound_contents
 from fp8conv.errors import CheckError, InputError, nearest, some
@@ -84,6 +84,7 @@ def quantize(
             "or kv_cache: fp8"
         )
     device, progress = options.get("device", "auto"), options.get("progress")
+    dry_run = options.get("dry_run", False)
 
     def plan(place: Destination) -> Plan:
         checkpoint, contents = opened = open_source(source, options.get("revision"), adapter)
@@ -92,9 +93,9 @@ def quantize(
         if recipe is None and target is None and checkpoint.diffusers_class:
             chosen = _with_options(DIFFUSERS_RECIPE, target, fit)
         # Planning first, without statistics, reports a wrong recipe before the model is run.
-        conversion = plan_quantize(checkpoint, contents, chosen, single_file)
+        conversion = plan_quantize(checkpoint, contents, chosen, single_file, dry_run=dry_run)
         first = _make_plan(opened, conversion, place, options, card)
-        if chosen.fit or not chosen.needs_statistics or options.get("dry_run"):
+        if chosen.fit or not chosen.needs_statistics or dry_run:
             return first
         from fp8conv.model.statistics import measure_statistics
 
@@ -213,9 +214,11 @@ def _convert(
         status = "up to date" if writing.up_to_date else "written"
         summary = _summary(plan, place, manifest, status, start)
         summary.resumed_shards, summary.set_aside = writing.resumed, writing.publisher.set_aside
-        summary.device = None if writing.up_to_date else executor.describe()
+        model_device = plan.conversion.model_device
         if fitting and fitting.device:
-            summary.device, summary.resumed_blocks = fitting.device, fitting.resumed_blocks
+            model_device, summary.resumed_blocks = fitting.device, fitting.resumed_blocks
+        if not writing.up_to_date:
+            summary.device = devices_used(model_device, executor.describe())
         return summary
 
 

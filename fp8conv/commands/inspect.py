@@ -1,6 +1,7 @@
 """inspect: what a checkpoint holds, from its headers and its manifest."""
 
 from collections import Counter
+from collections.abc import Mapping
 from functools import cache
 
 from msgspec import Struct
@@ -108,7 +109,7 @@ def describe_entries(entries: dict[str, Entry]) -> dict[str, Described]:
     return {
         name: Described(
             entry.shape,
-            sum([byte_size(stored.dtype, stored.shape) for stored in entry.stored.values()]),
+            _stored_bytes(entry),
             entry.scheme,
             entry.kept,
             entry.error,
@@ -117,7 +118,11 @@ def describe_entries(entries: dict[str, Entry]) -> dict[str, Described]:
     }
 
 
-def fold_rows(tensors: dict[str, Described]) -> list[Row]:
+def _stored_bytes(entry: Entry) -> int:
+    return sum([byte_size(stored.dtype, stored.shape) for stored in entry.stored.values()])
+
+
+def fold_rows(tensors: Mapping[str, Described | Entry]) -> list[Row]:
     rows: dict[tuple[object, ...], Row] = {}
     for name, tensor in tensors.items():
         folded = fold(name)
@@ -127,8 +132,13 @@ def fold_rows(tensors: dict[str, Described]) -> list[Row]:
             row = rows[key] = Row(name, tensor.shape, tensor.scheme, tensor.kept)
         else:
             row.name = folded
+        if isinstance(tensor, Described):
+            row.size += tensor.size
+        elif row.count and tensor.scheme:  # Our own entries of one scheme and shape have one size.
+            row.size += row.size // row.count
+        else:
+            row.size += _stored_bytes(tensor)
         row.count += 1
-        row.size += tensor.size
         if tensor.error and tensor.error.sqnr is not None:
             row.sqnr = tensor.error.sqnr if row.sqnr is None else min(row.sqnr, tensor.error.sqnr)
     return list(rows.values())

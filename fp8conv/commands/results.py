@@ -82,9 +82,16 @@ class Verdict(Struct, kw_only=True):
     tensors: dict[str, Described]
 
 
+def devices_used(for_model: str | None, for_tensors: str) -> str:
+    """Where a command ran. Running a model is most of its work, so a GPU for that comes first."""
+    if for_model in (None, "cpu", for_tensors):
+        return for_tensors
+    return f"{for_model} for the model, and {for_tensors.partition(' (')[0]} for the files"
+
+
 def ranked(tensors: Mapping[str, Entry | Described]) -> list[Worst]:
     """The tensors that have an error, the worst first."""
-    return ranked_errors({name: tensor.error for name, tensor in tensors.items()})
+    return ranked_errors({name: tensor.error for name, tensor in tensors.items() if tensor.error})
 
 
 def ranked_errors(errors: Mapping[str, ErrorFigures | None]) -> list[Worst]:

@@ -11,7 +11,7 @@ from fp8conv.commands.collector import paused_collector
 from fp8conv.commands.convert import require_number
 from fp8conv.commands.inspect import describe
 from fp8conv.commands.reporting import with_report
-from fp8conv.commands.results import Finding, Verdict, ranked_errors
+from fp8conv.commands.results import Finding, Verdict, devices_used, ranked_errors
 from fp8conv.dialects.reading import Opened
 from fp8conv.errors import CheckError, InputError
 from fp8conv.model.results import Logits
@@ -89,7 +89,7 @@ def _verdict(check: Verification, logits: Logits | None, device: str, start: flo
         ok=not problems,
         path=str(check.checkpoint),
         dialect=check.contents.declaration.label,
-        device=device,
+        device=devices_used(logits.device if logits else None, device),
         seconds=round(time.monotonic() - start, 3),
         problems=list(problems.values()),
         checked=check.checked,

@@ -157,13 +157,15 @@ def _contents(checkpoint: Checkpoint, declaration: Declaration) -> Contents:
         dropped += [t for name, t in tensors.items() if is_kv_scale(t) and name not in used]
     used.update(tensor.name for tensor in dropped)
     used.update(_tied_again_on_loading(checkpoint))
-    weights: list[Weight] = []
+    weights: dict[str, Weight] = {}
     for name, tensor in tensors.items():
         if name in encoded:
-            weights += encoded[name]
-        elif name in paired or name not in used:
-            weights.append(paired.get(name) or plain_weight(tensor))
-    return Contents(declaration, {weight.name: weight for weight in weights}, dropped, quantized)
+            weights |= {weight.name: weight for weight in encoded[name]}
+        elif name in paired:
+            weights[paired[name].name] = paired[name]
+        elif name not in used:
+            weights[name] = plain_weight(tensor)
+    return Contents(declaration, weights, dropped, quantized)
 
 
 def _tied_again_on_loading(checkpoint: Checkpoint) -> list[str]:

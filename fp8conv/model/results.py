@@ -45,3 +45,4 @@ class Calibration(Struct):
     scales: int
     tokens: int
     unreached_experts: int
+    device: str

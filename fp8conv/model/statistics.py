@@ -17,7 +17,7 @@ from fp8conv.errors import InputError
 from fp8conv.model.inputs import InputWatch
 from fp8conv.model.layered import OUTSIDE, LayeredModel, run_dtype
 from fp8conv.model.libraries import cannot_run, running
-from fp8conv.model.reader import WeightReader, choose_device
+from fp8conv.model.reader import WeightReader, choose_device, describe_device
 from fp8conv.model.runner import run_in_step, with_largest_batches
 from fp8conv.model.sampling import sample_windows
 from fp8conv.model.tasks import make_batches, task_for
@@ -99,6 +99,7 @@ def statistics_of(
     weights = [weight for weight in model.contents.weights.values() if len(weight.shape) > 1]
     return Statistics(
         tokens=tokens,
+        device=describe_device(model.device),
         input_amax=_completed(measured, weights),
         kv_amax=_kv_amax(cache_amax, weights),
         unreached_weights={weight.name for weight in weights} - measured.keys(),

@@ -22,5 +22,6 @@ class Conversion(Struct, kw_only=True):
     tensor_parallel: list[int] | None = None
     notes: list[str] = []
     fit: FitRecord | None = None
+    model_device: str | None = None  # Where the model ran, if that gave its scales.
     carried: set[str] = set()  # Tensors of the source that are no weights, and yet live on.
     side_inputs: SideInputs = field(default_factory=SideInputs)

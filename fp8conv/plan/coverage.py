@@ -22,9 +22,11 @@ def count_values(decisions: list[Decision]) -> int:
 
 def require_most_quantized(decisions: list[Decision]) -> None:
     """What the recipe's own rules keep is what its author wants."""
-    matrices = repeated_matrices(decisions)
-    kept = [d for d in matrices if not d.scheme and not (d.rule and d.rule.keep)]
-    if not kept or (share := count_values(kept) / count_values(matrices)) <= MAX_KEPT_SHARE:
+    kept = repeated_matrices(
+        [d for d in decisions if not d.scheme and not (d.rule and d.rule.keep)]
+    )
+    share = count_values(kept) / count_values(repeated_matrices(decisions)) if kept else 0
+    if share <= MAX_KEPT_SHARE:
         return
     largest = _examples(kept)[0]
     tail = ".".join(fold(largest.module).split(".")[-2:]).replace("#", "*")

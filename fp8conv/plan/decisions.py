@@ -19,6 +19,7 @@ class Decision(Struct, frozen=True, gc=False):
 
     weight: Weight
     module: str
+    kind: int  # It is the same for weights that differ only in the number of their expert.
     role: Role
     scheme: LayerScheme | None
     kept: str | None
@@ -42,22 +43,57 @@ def default_decisions(
     weights: dict[str, Weight], family: Family, scheme: LayerScheme, target: Target
 ) -> list[Decision]:
     """Weights of the role that the target is for are quantized, and all else is kept."""
-    decisions = []
-    for weight in weights.values():
-        module, role = module_of(weight.name), family.role_of(weight, weights)
-        fusion, is_stack = None, False
-        if role.has_values_to_round and experts.is_stack(weight):
-            fusion, is_stack = family.fusion_of(experts.single_modules(weight, 0)[0]), True
-        elif role.has_values_to_round and role.listed:
-            fusion = family.fusion_of(module)
-        is_wanted = role is target.quantizes
-        if role is Role.MODULATION:  # One error in it shifts every token, so 4 bits are too few.
-            is_wanted = scheme.format.element.bits == 8 and is_in_repeated_layer(module)
-        own_scheme, kept = (scheme, None) if is_wanted else (None, role.reason)
-        if kept == Role.LINEAR.reason:
-            kept = f"target {target.name} quantizes only experts"
-        decisions.append(Decision(weight, module, role, own_scheme, kept, fusion, is_stack))
+    decisions: list[Decision] = []
+    examples: dict[tuple[object, ...], Decision] = {}
+    for name, weight in weights.items():
+        # The experts of a layer differ only in their numbers, and a model may have 100,000.
+        layer, _, rest = name.rpartition(".experts.")
+        number, _, leaf = rest.partition(".")
+        if not (layer and number.isdigit()):
+            decisions.append(
+                _default_decision(weight, weights, family, scheme, target, len(decisions))
+            )
+            continue
+        key = layer, leaf, weight.shape, weight.tensor.dtype, weight.encoding is None
+        if example := examples.get(key):
+            decisions.append(replace(example, weight=weight, module=name.removesuffix(".weight")))
+        else:
+            examples[key] = _default_decision(
+                weight, weights, family, scheme, target, len(decisions)
+            )
+            decisions.append(examples[key])
     return decisions
+
+
+def _default_decision(
+    weight: Weight,
+    weights: dict[str, Weight],
+    family: Family,
+    scheme: LayerScheme,
+    target: Target,
+    kind: int,
+) -> Decision:
+    module, role = module_of(weight.name), family.role_of(weight, weights)
+    fusion, is_stack = None, False
+    if role.has_values_to_round and experts.is_stack(weight):
+        fusion, is_stack = family.fusion_of(experts.single_modules(weight, 0)[0]), True
+    elif role.has_values_to_round and role.listed:
+        fusion = family.fusion_of(module)
+    is_wanted = role is target.quantizes
+    if role is Role.MODULATION:  # One error in it shifts every token, so 4 bits are too few.
+        is_wanted = scheme.format.element.bits == 8 and is_in_repeated_layer(module)
+    own_scheme, kept = (scheme, None) if is_wanted else (None, role.reason)
+    if kept == Role.LINEAR.reason:
+        kept = f"target {target.name} quantizes only experts"
+    return Decision(weight, module, kind, role, own_scheme, kept, fusion, is_stack)
+
+
+def distinct(decisions: list[Decision]) -> list[Decision]:
+    """Without the repeats: the further experts of a layer that have the same fate."""
+    first: dict[tuple[int, int], Decision] = {}
+    for decision in decisions:
+        first.setdefault((decision.kind, id(decision.scheme)), decision)
+    return list(first.values())
 
 
 def fusion_error(modules: list[str], how_they_differ: str) -> InputError:

@@ -24,6 +24,7 @@ from fp8conv.plan.operations import (
     RoundTrip,
     SharedAmax,
 )
+from fp8conv.plan.repeats import borrowing, can_be_repeated, repeated
 from fp8conv.plan.sharing import Sharing
 from fp8conv.plan.side_inputs import SideInputs
 from fp8conv.plan.sources import Derived, Source, whole
@@ -50,8 +51,15 @@ class _Rounding(NamedTuple):
 
 class JobBuilder:
     def __init__(
-        self, recipe: Recipe, target: Target, statistics: Statistics | None, sharing: Sharing
+        self,
+        recipe: Recipe,
+        target: Target,
+        statistics: Statistics | None,
+        sharing: Sharing,
+        dry_run: bool,
     ) -> None:
+        self._examples: dict[tuple[int, int], Job] = {}
+        self._repeat = borrowing if dry_run else repeated
         self._recipe, self._target, self._statistics = recipe, target, statistics
         self._sharing = sharing
         self._stored_format = cache(target.stored_format)
@@ -61,7 +69,13 @@ class JobBuilder:
         weight = decision.weight
         if decision.scheme is None:
             return plain_job(weight, weight.plain_dtype, decision.kept)
-        return self._quantizing_job(decision, decision.scheme, whole(weight))
+        key = decision.kind, id(decision.scheme)
+        if weight.update is None and (example := self._examples.get(key)):
+            return self._repeat(example, weight)
+        job = self._quantizing_job(decision, decision.scheme, whole(weight))
+        if can_be_repeated(job):
+            self._examples[key] = job
+        return job
 
     def expert_job(self, decision: Decision, expert: Source) -> Job:
         """The job for one expert of a stack that is split."""

@@ -27,7 +27,8 @@ class Item(Struct, frozen=True, gc=False):
     outputs: tuple[Output, ...] = ()  # Those of the operations. It is filled in.
 
     def __post_init__(self) -> None:
-        force_setattr(self, "outputs", sum(map(outputs_of, self.operations), ()))
+        if not self.outputs:
+            force_setattr(self, "outputs", sum(map(outputs_of, self.operations), ()))
 
 
 class Job(Struct, frozen=True, gc=False):
@@ -36,9 +37,12 @@ class Job(Struct, frozen=True, gc=False):
     sources: tuple[Weight, ...]
     items: tuple[Item, ...]
     source_bytes: int = 0  # Of the values or codes, without scales. It is filled in.
+    # In a dry run, a job may borrow the items of one that differs from it only in its names.
+    borrows_items: bool = False
 
     def __post_init__(self) -> None:
-        force_setattr(self, "source_bytes", sum([weight.tensor.size for weight in self.sources]))
+        if not self.source_bytes:
+            force_setattr(self, "source_bytes", sum([each.tensor.size for each in self.sources]))
 
     @property
     def name(self) -> str:

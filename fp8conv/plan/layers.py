@@ -45,7 +45,7 @@ def layers_of(decisions: list[Decision], family: Family, has_modules_json: bool)
         if (role.listed and role.moved) or family.renames.of(decision.module):
             moved += modules
 
-    present = {decision.module for decision in decisions}
+    present = set(family.heads).intersection(decision.module for decision in decisions)
     tied_heads = [head for head in family.heads if head not in present]
     moved += tied_heads
     if kept_stacks and not any(d.scheme and experts.is_expert(d.module) for d in decisions):

@@ -1,9 +1,11 @@
 """Divides jobs among shards."""
 
 import re
+from collections import Counter
 
 from fp8conv.errors import InputError
 from fp8conv.plan.jobs import Job, Shard
+from fp8conv.plan.repeats import repeated
 from fp8conv.storage.locate import SUFFIX
 
 # Writes to one file take turns, so a large model gets enough files to write in parallel.
@@ -54,20 +56,21 @@ def unwritten_shards(jobs: list[Job]) -> list[Shard]:
 
 def _output_sizes(jobs: list[Job]) -> list[int]:
     """The bytes that each job writes. Raises if two outputs have the same name."""
-    sizes, names = [], set()
-    for job in jobs:
-        size = 0
-        for item in job.items:
-            for output in item.outputs:
-                if output.name in names:
-                    raise InputError(
-                        f"the output would have two tensors named {output.name}; rename the "
-                        "source's, or keep that layer with a rule"
-                    )
-                names.add(output.name)
-                size += output.size
-        sizes.append(size)
-    return sizes
+    own = [job for job in jobs if not job.borrows_items]
+    names = [output.name for job in own for item in job.items for output in item.outputs]
+    if len(own) < len(jobs):  # A borrower's names can clash only with others in its module.
+        weights = {name.rpartition(".")[0] + ".weight" for name in names}
+        exposed = (job for job in jobs if job.borrows_items and job.sources[0].name in weights)
+        names += [o.name for job in exposed for o in repeated(job, job.sources[0]).items[0].outputs]
+    if len(set(names)) < len(names):
+        raise InputError(
+            f"the output would have two tensors named {Counter(names).most_common(1)[0][0]}; "
+            "rename the source's, or keep that layer with a rule"
+        )
+    by_items = {
+        id(job.items): sum([o.size for item in job.items for o in item.outputs]) for job in own
+    }
+    return [by_items[id(job.items)] for job in jobs]
 
 
 def _runs(sizes: list[int], limit: int) -> list[slice]:

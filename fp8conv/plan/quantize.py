@@ -14,7 +14,7 @@ from fp8conv.dialects.raw import RAW
 from fp8conv.dialects.reading import Contents
 from fp8conv.errors import counted
 from fp8conv.plan.conversion import Conversion
-from fp8conv.plan.decisions import Decision
+from fp8conv.plan.decisions import Decision, distinct
 from fp8conv.plan.dropped import dropped_scales_notes
 from fp8conv.plan.items import JobBuilder
 from fp8conv.plan.jobs import Job
@@ -36,6 +36,7 @@ def plan_quantize(
     recipe: Recipe,
     single_file: bool,
     statistics: Statistics | None = None,
+    dry_run: bool = False,
 ) -> Conversion:
     """Without statistics, each scale that needs them is 1, which does for a dry run."""
     family, weights, is_auto = Family(source.config), contents.weights, recipe.target == AUTO
@@ -46,7 +47,7 @@ def plan_quantize(
     decisions = select(weights, family, recipe, target)
 
     sharing = Sharing(decisions, family, target, source)
-    builder, jobs = JobBuilder(recipe, target, statistics, sharing), list[Job]()
+    builder, jobs = JobBuilder(recipe, target, statistics, sharing, dry_run), list[Job]()
     # Rounded values go into a plain checkpoint, whose tensors keep their names and shapes.
     stacks_are_split = recipe.output != "fake" and splits_stacks(decisions, family)
     for decision in decisions:
@@ -78,6 +79,7 @@ def plan_quantize(
         conversion.notes.append("The source's scales for the KV cache were carried over.")
     conversion.notes += dropped_scales_notes(contents, kv.carried, recipe)
     if statistics:
+        conversion.model_device = statistics.device
         conversion.notes.append(_statistics_note(statistics, decisions, recipe))
     if recipe.output == "scales":
         conversion.dialect, conversion.configs, conversion.copies_side_files = RAW, {}, False
@@ -92,7 +94,9 @@ def plan_quantize(
             conversion.configs = target.configs(config, layers)
             conversion.configs[source.config_name] = conversion.configs.pop(CONFIG)
         if target.for_engines:
-            conversion.tensor_parallel = tensor_parallel_sizes(layer_kinds(decisions), family)
+            conversion.tensor_parallel = tensor_parallel_sizes(
+                layer_kinds(distinct(decisions)), family
+            )
     return conversion
 
 

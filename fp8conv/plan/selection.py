@@ -15,7 +15,7 @@ from fp8conv.dialects import TARGETS
 from fp8conv.dialects.base import Target
 from fp8conv.errors import InputError
 from fp8conv.plan.coverage import nothing_to_quantize, require_most_quantized
-from fp8conv.plan.decisions import Decision, default_decisions, fusion_error
+from fp8conv.plan.decisions import Decision, default_decisions, distinct, fusion_error
 from fp8conv.plan.rules import apply_rules
 from fp8conv.recipes.recipe import Recipe
 
@@ -29,13 +29,14 @@ def select(
     selection = _Selection(decisions, family, target)
     selection.orient_stacks(weights)
     selection.unify_fused_layers()
-    reason = unsupported_reason(decisions, target)
+    examples = distinct(decisions)
+    reason = unsupported_reason(examples, target)
     if reason is None:
-        selection.keep_unfit_layers()
+        selection.keep_unfit_layers(examples)
         _require_rules_have_effect(decisions)
     elif recipe.output == "quantized":  # Rounded values and scales alone may be of any scheme.
         alike = (other for other in TARGETS.values() if other.quantizes is Role.LINEAR)
-        able = [other.name for other in alike if not unsupported_reason(decisions, other)]
+        able = [other.name for other in alike if not unsupported_reason(examples, other)]
         remedy = f"--target {able[0]} can" if able else "change the scheme"
         raise InputError(f"{reason}; {remedy}")
     if not any(decision.scheme for decision in decisions):
@@ -93,7 +94,7 @@ class _Selection:
                     reason = f"fused with a layer that is kept: {fragile[0].kept}"
                     self._decisions[index] = member.keep(reason)
 
-    def keep_unfit_layers(self) -> None:
+    def keep_unfit_layers(self, examples: list[Decision]) -> None:
         """Keep the layers that loaders cannot take in their scheme, unless that is most of them."""
         decisions, target = self._decisions, self._target
         if target.for_engines and self._family.limits_groups:
@@ -103,19 +104,25 @@ class _Selection:
                     if reason := self._family.unsupported_group_reason(decision.module, group):
                         self._keep_with_fused_layers(index, reason)
 
+        if not any(map(self._unfit_reason, examples)):
+            return
         selected_bytes, example = _quantized_bytes(decisions), None
         for index, decision in enumerate(decisions):
-            if decision.scheme:
-                module, size = decision.module, decision.size
-                if reason := target.unsupported_shape_reason(module, decision.scheme.format, size):
-                    example = example or f"{module} is {list(size)}, and {reason}"
-                    self._keep_with_fused_layers(index, reason)
+            if reason := self._unfit_reason(decision):
+                example = example or f"{decision.module} is {list(decision.size)}, and {reason}"
+                self._keep_with_fused_layers(index, reason)
         unfit_share = 1 - _quantized_bytes(decisions) / selected_bytes if example else 0
         if unfit_share > MAX_UNFIT_SHARE:
             raise InputError(
                 f"loaders cannot take {unfit_share:.0%} of this model's linear weights in this "
                 f"scheme ({example}); use -r {target.any_shape_recipe}, which takes any shape"
             )
+
+    def _unfit_reason(self, decision: Decision) -> str | None:
+        if decision.scheme is None:
+            return None
+        format = decision.scheme.format
+        return self._target.unsupported_shape_reason(decision.module, format, decision.size)
 
     def _keep_with_fused_layers(self, index: int, reason: str) -> None:
         decisions = self._decisions

@@ -16,6 +16,7 @@ class Statistics(Struct, kw_only=True):
     """Each amax is the largest magnitude over all the tokens."""
 
     tokens: int
+    device: str  # Where the model ran.
     input_amax: dict[str, float]  # By the name of each of the source's matrices and stacks.
     kv_amax: dict[str, KvAmax]  # By attention module.
     # What no token reached has the largest amax of the layers like it.

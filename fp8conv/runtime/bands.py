@@ -9,7 +9,7 @@ from fp8conv._native import view
 from fp8conv.checkpoint.header import BITS
 from fp8conv.kernels.codec import Addresses, decode
 from fp8conv.kernels.report import REPORT_BYTES, Report
-from fp8conv.kernels.workspace import NATIVE_DTYPES, Matrix, new_matrix
+from fp8conv.kernels.workspace import Matrix, new_matrix
 from fp8conv.plan.values import Concatenated, Decoded, InFile, Stored
 from fp8conv.runtime.checksums import Checksums
 from fp8conv.runtime.lanes import Lane, Worker
@@ -68,14 +68,14 @@ class Band:
         """These columns as the rows of a matrix. With `by_columns`, they are left as they lie."""
         first = self._address + (columns.start - self._columns.start) * self._item_bytes
         width = len(columns) * self._item_bytes
-        host = lane.host(self._rows * width)
         if by_columns:
+            host = lane.host(self._rows * width)
             lane.backend.copy_rows(host, first, self._rows, width, source_pitch=self._row_bytes)
-        else:
-            dtype, pitch = NATIVE_DTYPES[self._dtype], len(self._columns)
-            lane.backend.transpose(host, first, self._rows, len(columns), pitch, dtype)
-        address = lane.upload(host, self._rows * width)
-        return Matrix(address, len(columns), self._rows, self._dtype, by_columns)
+            address = lane.upload(host, self._rows * width)
+            return Matrix(address, len(columns), self._rows, self._dtype, by_columns=True)
+        address, pitch = lane.upload_columns(first, self._rows, width, self._row_bytes)
+        pitch //= self._item_bytes
+        return lane.transposed(address, self._rows, len(columns), pitch, self._dtype)
 
 
 class WordBand(Band):

@@ -24,6 +24,7 @@ class Stripe(ABC):
     buffer_bytes: int
     band_bytes = 0
     needs: tuple[SharedWork, ...] = ()
+    shares: object = None  # Stripes that have the same one go in one batch, which reads it once.
     uses_kernels = True
     prefers_cpu = False
     requires_cpu = False
@@ -79,10 +80,13 @@ def batches(stripes: Iterable[Stripe], stripe_bytes: int) -> Iterator[Batch]:
     Each call that waits hands Python's lock to another thread, which costs tens of microseconds.
     On object storage it also costs a round trip.
     """
-    batch, limit = Batch(), stripe_bytes + stripe_bytes // 4
+    batch, limit, shared = Batch(), stripe_bytes + stripe_bytes // 4, None
     for stripe in stripes:
         is_full = batch.buffer_bytes + stripe.buffer_bytes > limit
-        if batch.stripes and (is_full or len(batch.stripes) == MAX_STRIPES_IN_BATCH):
+        is_full |= len(batch.stripes) >= MAX_STRIPES_IN_BATCH
+        must_join = stripe.shares is not None and stripe.shares is shared
+        shared = stripe.shares or shared
+        if batch.stripes and is_full and not must_join:
             yield batch
             batch = Batch()
         batch.stripes.append(stripe)

@@ -5,11 +5,13 @@ import re
 import threading
 
 from fp8conv import _native
-from fp8conv.errors import InputError, MachineError
+from fp8conv.errors import InputError, MachineError, counted
 from fp8conv.runtime.lanes import CudaLane, Lane
 
 # A GPU repays its start from so many source bytes a core. docs/performance.md has the method.
 GPU_PAYS_FROM = 1_000_000_000
+# In a job of this size, the CPU works while the GPU starts. It is not done before that has.
+CPU_BEGINS_FROM = 1_000_000_000
 
 
 def cores() -> int:
@@ -44,7 +46,7 @@ class Devices:
     def __init__(self, device: str) -> None:
         named = parse_device(device)
         self._auto, self.gpus = named is None, named or []
-        self._why_cpu = ""
+        self._why_cpu, self._cpu_begins = "", False
         self._failure: str | None = None
         self._found, self._started = threading.Event(), threading.Event()
         if self.gpus:
@@ -52,9 +54,11 @@ class Devices:
 
     def choose(self, size: int, threads: int) -> None:
         """Settle `auto` for so many bytes of kernel work, and fail if a named GPU is not there."""
+        threads = min(threads, cores())
+        self._cpu_begins = size >= CPU_BEGINS_FROM
         if self._auto and not self.gpus and self._failure is None:
-            self._why_cpu = "; too small a job to start a GPU"
-            if size >= GPU_PAYS_FROM * min(threads, cores()):
+            self._why_cpu = f"; on {counted(threads, 'core')}, a GPU would not repay its start"
+            if size >= GPU_PAYS_FROM * threads:
                 self.gpus = [0]
                 self._start()
         if self.gpus and not self._auto:
@@ -62,8 +66,9 @@ class Devices:
             self._gpus_work()
 
     def lane(self, number: int, size: int) -> Lane | None:
-        """A GPU's lane, or None for the CPU."""
-        if gpus := self.gpus:
+        """A GPU's lane, or None if the CPU is to do the next batch."""
+        gpus = self.gpus
+        if gpus and (self._started.is_set() or not self._cpu_begins):
             self._started.wait()
             if self._gpus_work():
                 return CudaLane(size, gpus[number % len(gpus)])

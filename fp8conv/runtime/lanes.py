@@ -4,6 +4,7 @@ import struct
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from operator import itemgetter
 
 from msgspec import Struct
 
@@ -11,11 +12,13 @@ from fp8conv import _native
 from fp8conv._native import view
 from fp8conv.checkpoint.header import TensorRange
 from fp8conv.kernels.report import REPORT_BYTES
+from fp8conv.kernels.workspace import NATIVE_DTYPES, Matrix, new_matrix
 from fp8conv.runtime.checksums import Checksums
 from fp8conv.runtime.memory import Arena, GpuMemory, Pages, PinnedPages
 from fp8conv.storage.base import Bytes, File
 
 _MAX_GAP = 1 << 14  # Reading so many unwanted bytes costs less than another call.
+_FILE_AND_START = itemgetter(0, 1)
 
 
 class _Span(Struct, gc=False):
@@ -37,6 +40,9 @@ class Lane:
         self.backend = _native.Queue(backend or _native.cpu_backend(1))
         self._host, self._device = host, device or host
         self._read_ahead: list[_Span] = []
+        self.loaded: dict[
+            int, Matrix
+        ] = {}  # Matrices that stripes share, by the id of their values.
         self.host = host.take  # Gives memory to read into and `upload`.
         self.scratch = self._device.take  # Gives memory for kernels.
 
@@ -47,6 +53,7 @@ class Lane:
     def reset(self) -> None:
         self.backend.clear()
         self._read_ahead = []
+        self.loaded.clear()
         self._host.reset()
         self._device.reset()
 
@@ -56,13 +63,16 @@ class Lane:
     def read_ahead(self, ranges: list[TensorRange]) -> None:
         """Read neighbouring ranges in one call, for `read` to find."""
         spans: list[_Span] = []
-        ordered = sorted(ranges, key=lambda r: (id(r.tensor.file), r.tensor.offset + r.start))
-        for each in ordered:
-            file, start = each.tensor.file, each.tensor.offset + each.start
-            if spans and spans[-1].file is file and start - spans[-1].end <= _MAX_GAP:
-                spans[-1].end = max(spans[-1].end, start + each.size)
+        places = [
+            (id(r.tensor.file), r.tensor.offset + r.start, r.size, r.tensor.file) for r in ranges
+        ]
+        places.sort(key=_FILE_AND_START)
+        last = None
+        for _, start, size, file in places:
+            if last and last.file is file and start - last.end <= _MAX_GAP:
+                last.end = max(last.end, start + size)
             else:
-                spans.append(_Span(file, start, start + each.size))
+                spans.append(last := _Span(file, start, start + size))
         for span in spans:
             span.address = self._read(span.file, span.start, span.end - span.start)
         self._read_ahead = spans
@@ -70,17 +80,18 @@ class Lane:
     def read(self, wanted: TensorRange, checksums: Checksums, to: int = 0) -> int:
         """The host address of a tensor's bytes, which is `to` if that is given."""
         tensor, size = wanted.tensor, wanted.size
-        file, start = tensor.file, tensor.offset + wanted.start
-        for span in self._read_ahead:
-            is_inside = span.file is file and span.start <= start <= span.end - size
-            if is_inside and (start - span.start) % 4 == 0:  # Kernels need aligned floats.
-                address = span.address + start - span.start
-                break
-        else:
-            address = self._read(file, start, size, to)
+        address = self.fetch(tensor.file, tensor.offset + wanted.start, size, to)
         bytes_after = tensor.size + tensor.bytes_after - wanted.start - size
         checksums.add(tensor.name, view(address, size), bytes_after)
         return address
+
+    def fetch(self, file: File, start: int, size: int, to: int = 0) -> int:
+        """The same, without a checksum."""
+        for span in self._read_ahead:
+            is_inside = span.file is file and span.start <= start <= span.end - size
+            if is_inside and (start - span.start) % 4 == 0:  # Kernels need aligned floats.
+                return span.address + start - span.start
+        return self._read(file, start, size, to)
 
     def _read(self, file: File, start: int, size: int, to: int = 0) -> int:
         address = to or self.host(size)
@@ -95,6 +106,16 @@ class Lane:
     def download(self, address: int, size: int) -> memoryview:
         """Host memory that will hold these bytes once the kernels have run."""
         return view(address, size)
+
+    def upload_columns(self, host: int, rows: int, width: int, pitch: int) -> tuple[int, int]:
+        """The address and the pitch of rows that lie `pitch` bytes apart in any host memory."""
+        return host, pitch
+
+    def transposed(self, address: int, rows: int, cols: int, pitch: int, dtype: str) -> Matrix:
+        """The transpose of a matrix whose rows lie `pitch` values apart."""
+        result = new_matrix(self, cols, rows, dtype)
+        self.backend.transpose(result.address, address, rows, cols, pitch, NATIVE_DTYPES[dtype])
+        return result
 
     def upload_bytes(self, data: Bytes) -> int:
         host = self.host(len(data))
@@ -123,6 +144,11 @@ class CudaLane(Lane):
         self.backend.copy(address, host, size)
         return address
 
+    def upload_columns(self, host: int, rows: int, width: int, pitch: int) -> tuple[int, int]:
+        pinned = self.host(rows * width)
+        self.backend.copy_rows(pinned, host, rows, width, source_pitch=pitch)
+        return self.upload(pinned, rows * width), width
+
     def download(self, address: int, size: int) -> memoryview:
         host = self.host(size)
         self.backend.copy(host, address, size)
@@ -145,21 +171,23 @@ class Worker:
     def __init__(
         self, size: int, open_gpu: Callable[[int], Lane | None], stop: threading.Event
     ) -> None:
+        """`open_gpu` gives None for as long as the CPU is to do the work."""
         self._size, self._open_gpu, self._stop = size, open_gpu, stop
         self._cpu = Lane(Arena(Pages, size))
-        self._main: Lane | None = None
+        self._gpu: Lane | None = None
 
     def fresh_lane(self, on_cpu: bool) -> Lane:
         """A lane with nothing in it. Raises InterruptedError if the run is being stopped."""
         if self._stop.is_set():
             raise InterruptedError
-        if not on_cpu and self._main is None:
-            self._main = self._open_gpu(self._size) or self._cpu
-            self._cpu = self._main.on_cpu()
-        lane = self._cpu if on_cpu or self._main is None else self._main
+        if not on_cpu and self._gpu is None:
+            self._gpu = self._open_gpu(self._size)
+            if self._gpu:
+                self._cpu = self._gpu.on_cpu()
+        lane = self._cpu if on_cpu or self._gpu is None else self._gpu
         lane.reset()
         return lane
 
     def close(self) -> None:
-        if self._main:
-            self._main.close()
+        if self._gpu:
+            self._gpu.close()

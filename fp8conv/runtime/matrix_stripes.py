@@ -61,6 +61,7 @@ class MatrixStripe(Stripe, Generic[Op]):
         self.needs = work.needs
         if work.section.band:
             self.band_bytes = work.section.band.size
+        self.shares = work.section.whole
 
     def ranges(self) -> list[TensorRange]:
         return self._work.section.ranges(self._rows)

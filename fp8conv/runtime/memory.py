@@ -9,7 +9,7 @@ from fp8conv import _native
 from fp8conv.formats.format import round_up
 
 _HUGE_PAGE = 2 << 20
-_ALIGNMENT = 256
+ALIGNMENT = 256
 
 
 class Pages:
@@ -55,7 +55,7 @@ class Arena:
         self._next = self._end = self._taken = 0
 
     def take(self, size: int) -> int:
-        size = (size + _ALIGNMENT - 1) & -_ALIGNMENT
+        size = (size + ALIGNMENT - 1) & -ALIGNMENT
         if self._next + size > self._end or not self._blocks:
             # The first block has the full size. Any other is only for what did not fit.
             self._use(self._allocate(size if self._blocks else max(size, self._size)))

@@ -1,8 +1,8 @@
 """Reads codes and scales that another tool stored in its own way, and gives the usual bytes."""
 
-import numpy as np
+from array import array
 
-from fp8conv._native import view
+from fp8conv._native import largest_magnitude, view
 from fp8conv.checkpoint.header import TensorRange
 from fp8conv.checkpoint.weights import RowMaxima, Slabs, Unscaled
 from fp8conv.errors import DataError
@@ -13,36 +13,38 @@ from fp8conv.plan.values import Decoded
 from fp8conv.runtime.checksums import Checksums
 from fp8conv.runtime.lanes import Lane
 
-Bytes = np.typing.NDArray[np.uint8]
 # Scales are chosen to bring the largest value to about these codes: 416 and 28,672. The weights of
 # real layers stay far below them, though T5's pass 100.
 _NEAR_THE_END = {E4M3: 0x7D, E5M2: 0x77}
 
 
 def read_quirky_parts(lane: Lane, values: Decoded, rows: range, checksums: Checksums) -> Addresses:
-    def read(wanted: TensorRange) -> Bytes:
-        return np.frombuffer(view(lane.read(wanted, checksums), wanted.size), np.uint8)
+    def read(wanted: TensorRange) -> memoryview:
+        return view(lane.read(wanted, checksums), wanted.size)
 
     quirk, stored = values.encoding.quirk, values.part_ranges(rows)
     if isinstance(quirk, Slabs):
-        codes = np.concatenate([read(each) for each in _slab_ranges(quirk, values.cols, rows)])
+        codes = lane.upload_bytes(b"".join(map(read, _slab_ranges(quirk, values.cols, rows))))
         grid, height = values.encoding.parts["scales"], values.encoding.format.group.rows
+        all_scales, width = read(TensorRange(grid, 0, grid.size)), grid.size // grid.shape[0]
         wanted = quirk.scale_rows[rows.start // height : ceil_div(rows.stop, height)]
-        scales = read(TensorRange(grid, 0, grid.size)).reshape(grid.shape[0], -1)[list(wanted)]
-    elif isinstance(quirk, Unscaled):
-        codes, scales = read(stored["codes"]), np.ones(1, np.float32).view(np.uint8)
+        scales = b"".join(all_scales[row * width :][:width] for row in wanted)
+        return {"codes": codes, "scales": lane.upload_bytes(scales)}
+
+    host, size = lane.read(stored["codes"], checksums), stored["codes"].size
+    if isinstance(quirk, Unscaled):
         if quirk.is_layer:
-            _require_small(codes, values)
-    elif isinstance(quirk, RowMaxima):
-        maxima = read(stored["scales"]).view(np.float32)
-        codes, scales = read(stored["codes"]), (maxima / np.float32(INT8.largest)).view(np.uint8)
-    else:
-        words = read(stored["codes"]).reshape(-1, values.cols, 4)
-        codes, scales = words.transpose(0, 2, 1), read(stored["scales"])
-    return {
-        "codes": lane.upload_bytes(codes.ravel().data),
-        "scales": lane.upload_bytes(scales.ravel().data),
-    }
+            _require_small(largest_magnitude(host, size, 1), values)
+        return {"codes": lane.upload(host, size), "scales": lane.repeat(1.0, 1)}
+    if isinstance(quirk, RowMaxima):
+        quotients = array("f", [each / INT8.largest for each in read(stored["scales"]).cast("f")])
+        return {"codes": lane.upload(host, size), "scales": lane.upload_bytes(quotients.tobytes())}
+
+    import numpy as np  # It is slow to import, and most reads of such words use a band.
+
+    words = np.frombuffer(view(host, size), np.uint8).reshape(-1, values.cols, 4)
+    codes = lane.upload_bytes(words.transpose(0, 2, 1).tobytes())
+    return {"codes": codes, "scales": lane.upload_bytes(read(stored["scales"]))}
 
 
 def _slab_ranges(slabs: Slabs, cols: int, rows: range) -> list[TensorRange]:
@@ -55,8 +57,8 @@ def _slab_ranges(slabs: Slabs, cols: int, rows: range) -> list[TensorRange]:
     return ranges
 
 
-def _require_small(codes: Bytes, values: Decoded) -> None:
-    if (codes & 0x7F).max() >= _NEAR_THE_END[values.encoding.format.element]:
+def _require_small(largest_code: int, values: Decoded) -> None:
+    if largest_code >= _NEAR_THE_END[values.encoding.format.element]:
         raise DataError(
             f"{values.tensor.name} has no scale, and yet its codes reach the end of their range, "
             "so its scale was lost; get the file that still has the scales"

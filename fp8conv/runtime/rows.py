@@ -16,6 +16,7 @@ from fp8conv.plan.values import Decoded, InFile, Merged, Stored
 from fp8conv.runtime.checksums import Checksums
 from fp8conv.runtime.lanes import Lane
 from fp8conv.runtime.memory import Arena, Pages
+from fp8conv.runtime.quirks import read_quirky_parts
 
 _COLUMN_PASS_BYTES = 8 << 20
 
@@ -95,8 +96,6 @@ def _column_factors(values: Merged, lengths: Lengths) -> bytes:
 
 def read_parts(lane: Lane, values: Decoded, rows: range, checksums: Checksums) -> Addresses:
     if values.encoding.quirk:
-        from fp8conv.runtime.quirks import read_quirky_parts  # numpy is slow to import.
-
         return read_quirky_parts(lane, values, rows, checksums)
     ranges = values.part_ranges(rows).items()
     return {part: lane.upload(lane.read(each, checksums), each.size) for part, each in ranges}

@@ -12,6 +12,7 @@ from fp8conv.runtime.checksums import shifted
 from fp8conv.runtime.executor import ShardResult
 from fp8conv.runtime.jobs import Cutter
 from fp8conv.runtime.lanes import Worker
+from fp8conv.runtime.small_jobs import SmallJob, small_job
 from fp8conv.runtime.tally import JobResult, Tally
 from fp8conv.storage.base import Bytes, Sink, WritableStore
 
@@ -24,7 +25,7 @@ class ShardRun:
     ) -> None:
         self.shard, self.source_bytes = shard, shard.source_bytes
         self._store, self._cutter, self._open_files = store, cutter, open_files
-        self._tallies: list[Tally] = []
+        self._tallies: list[Tally | SmallJob] = []
         self._batches = batches(self._stripes(), cutter.stripe_bytes)
         self._layout: FileLayout | None = None
         self._sink: Sink | None = None
@@ -69,8 +70,12 @@ class ShardRun:
 
     def _stripes(self) -> Iterator[Stripe]:
         for job in self.shard.jobs:
-            self._tallies.append(Tally())
-            yield from self._cutter.stripes(job, self._tallies[-1])
+            if small := small_job(job, self._cutter.stripe_bytes):
+                self._tallies.append(small)
+                yield small
+            else:
+                self._tallies.append(tally := Tally())
+                yield from self._cutter.stripes(job, tally)
 
     def _open(self) -> FileLayout:
         with self._opening:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from msgspec import Struct
 
 from fp8conv.checkpoint.floats import Floats
-from fp8conv.checkpoint.header import TensorRange
+from fp8conv.checkpoint.header import TensorRange, byte_size
 from fp8conv.checkpoint.weights import Smoothing, WordsDownColumns
 from fp8conv.kernels.floats import SmoothingVectors, smooth
 from fp8conv.kernels.workspace import Matrix, new_matrix
@@ -37,9 +37,12 @@ class Section(Struct, gc=False):
     band: Band | None
     row_step: int  # A run of rows can be read by itself if it starts at a multiple of this.
     checksums: Checksums
+    whole: InFile | None = None  # If it is a transpose of this small matrix, and has no band.
 
     def ranges(self, rows: range) -> list[TensorRange]:
         """The bytes that `load` will read."""
+        if self.whole:
+            return self.whole.ranges(range(self.whole.rows))
         return [] if self.band else _ranges(self.values, rows)
 
     def load(self, lane: Lane, rows: range, report: int, by_columns: bool = False) -> Matrix:
@@ -58,6 +61,13 @@ class Section(Struct, gc=False):
             smoothed = new_matrix(lane, plain.rows, plain.cols, values.dtype)
             smooth(lane, plain, upload_smoothing(lane, values.smoothing), smoothed.address, report)
             return smoothed
+        if whole := self.whole:
+            if id(whole) not in lane.loaded:
+                lane.loaded[id(whole)] = read_rows(
+                    lane, whole, range(whole.rows), self.checksums, report
+                )
+            first = lane.loaded[id(whole)].address + byte_size(whole.dtype, (rows.start,))
+            return lane.transposed(first, whole.rows, len(rows), whole.cols, whole.dtype)
         assert self.band
         if isinstance(self.band, WordBand):
             return self.band.decoded_columns(lane, rows, report)
@@ -115,11 +125,19 @@ class Sections:
             for some in cut_rows(rows, inner.row_bytes, step, MAX_BAND_BYTES):
                 band = self._new_band(inner.inner, _moved(some, start))
                 yield Section(values, some, band, 1, self._checksums)
+        elif isinstance(inner, Transposed) and (whole := self._to_read_at_once(inner.inner)):
+            yield Section(values, rows, None, len(rows), self._checksums, whole)
         elif isinstance(inner, _IN_FILE) and self._can_stream(inner, _moved(rows, start)):
             yield Section(values, rows, None, inner.row_step, self._checksums)
         else:
             band = self._whole_band(inner.inner if isinstance(inner, Transposed) else inner)
             yield Section(values, rows, band, 1, self._checksums)
+
+    def _to_read_at_once(self, values: InFile | Concatenated) -> InFile | None:
+        """Most experts are so small that one worker can read and transpose them by itself."""
+        if isinstance(values, Concatenated) or (self._bands and _key(values) in self._bands):
+            return None
+        return values if values.rows * values.row_bytes <= 2 * self._stripe_bytes else None
 
     def _can_stream(self, values: InFile, rows: range) -> bool:
         if self._bands and _key(values) in self._bands:

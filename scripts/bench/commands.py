@@ -44,6 +44,19 @@ FROM_4_BITS = [
     ("mxfp4", "fp8-block"),
     ("mxfp4", "nvfp4"),
 ]
+# The first pattern that matches a row's work gives its target. "Over floor" is a greatest ratio.
+TARGETS = {
+    r"llama-16gb fp8-channel$": "25x the peer, or 1.3 over floor",
+    r"moe-16gb fp8-block, no sync": "40x the peer",
+    r"stacked-16gb fp8-block$": "1.7 over floor",
+    r"llama-16gb (dequantize|requantize|verify --source)": "1.5 over floor",
+    r"llama-16gb from": "2 over floor",
+    r"16gb.*durable": "1.1 over floor",
+    r"llama-16gb fp8-channel, with an adapter": "twice the plain conversion, in 1 GB",
+    r"llama-16gb fp8-channel, from .bin": "the plain conversion and importing torch",
+    r"small-tensors": "3.5 over floor",
+    r"llama-4gb [\w-]+$": "15x the peer",
+}
 _FETCH_SMOLLM = """from huggingface_hub import snapshot_download
 wanted = ["*.json", "*.txt", "*.safetensors"]
 print(snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=wanted))"""
@@ -103,13 +116,16 @@ class Bench:
         for folder in (folder for kind in kinds for folder in self.scratch.glob(f"{kind}*")):
             shutil.rmtree(folder)
 
-    def once(
-        self, command: list[Any], reads: list[Path], cold: bool = False
-    ) -> tuple[float, float]:
+    def clear_output(self) -> None:
         with ThreadPoolExecutor(16) as threads:
             threads.map(Path.unlink, shards(self.out) if self.out.exists() else [])
         shutil.rmtree(self.out, ignore_errors=True)
         self.out.mkdir()
+
+    def once(
+        self, command: list[Any], reads: list[Path], cold: bool = False
+    ) -> tuple[float, float]:
+        self.clear_output()
         for path in reads if cold else ():
             with path.open("rb") as file:
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
@@ -160,7 +176,8 @@ class Bench:
                 "peer GB": round(memory, 1),
                 "speed-up": round(seconds / record["fp8conv"], 1),
             }
-        return record | {"over floor": round(record["fp8conv"] / record["floor"], 2)}
+        record["over floor"] = round(record["fp8conv"] / record["floor"], 2)
+        return record | {"target": next((TARGETS[p] for p in TARGETS if re.search(p, work)), "")}
 
     def quantize(
         self, work: str, source: Path, recipe: str, with_peer: bool = False, **options: Any
@@ -258,7 +275,7 @@ class Bench:
                 "fp8conv": self.median(FP8CONV + arguments),
                 "import typer": bare,
             }
-        big = self.model("headers-160k")
+        big = self.model("headers-280k")
         parse = [sys.executable, "-c", _PARSE_HEADERS, *map(str, shards(big))]
         baseline = round(
             statistics.median(float(subprocess.check_output(parse)) for _ in range(3)), 3
@@ -267,10 +284,11 @@ class Bench:
             ["quantize", big, self.out, "--dry-run", "-r", "fp8-block"],
             ["inspect", big],
         ):
-            work = f"{'--dry-run' if len(arguments) > 2 else 'inspect'}, 160,000 tensors"
             yield {
-                "work": work,
+                "work": f"{'--dry-run' if len(arguments) > 2 else 'inspect'}, 280,000 tensors",
                 "fp8conv": self.median(FP8CONV + arguments),
+                "GB": round(run_once(FP8CONV + arguments)[1], 3),
                 "json.loads": baseline,
+                "target": "3.3 s and 0.305 GB",
             }
-        self.drop("llama-1gb", "headers-160k")
+        self.drop("llama-1gb", "headers-280k")

@@ -1,6 +1,9 @@
 """Each `fp8conv.ops` kernel beside a plain copy, `torch.compile` and torchao, in GB/s.
 
 Bytes are those that one pass must move: each input read once and each output written once.
+
+On the two tuned shapes, the targets are 90% of a copy for the one-pass kernels of 8 bits, 85% for
+those of 4 bits, and at least the best peer. An odd width should cost at most 25%.
 """
 
 import itertools
@@ -37,6 +40,7 @@ UNTUNED = [
     (576, 1536, torch.bfloat16),
     (128256, 4096, torch.bfloat16),
     (7168, 18432, torch.bfloat16),
+    (8192, 8192, torch.bfloat16),
     (8192, 8191, torch.bfloat16),
     (8192, 8192, torch.float16),
     (8192, 8192, torch.float32),
