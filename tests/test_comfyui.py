@@ -2,6 +2,7 @@
 
 import json
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -234,3 +235,29 @@ def test_rotated_weights_are_refused(tmp_path, marker):
     save_file(tensors, tmp_path / "in.safetensors")
     with pytest.raises(InputError, match="rotated int8_tensorwise"):
         fp8conv.dequantize(tmp_path / "in.safetensors", tmp_path / "out.safetensors")
+
+
+@pytest.mark.parametrize("has_bias", [False, True])
+@pytest.mark.parametrize("shape", [(64, 64), (63, 64), (64, 63), (40, 40)], ids=str)
+@pytest.mark.parametrize("layout", ["MXFP8", "NVFP4"])
+def test_a_weight_that_comfy_kitchen_padded_is_not_decoded(tmp_path, layout, shape, has_bias):
+    from comfy_kitchen import tensor as kitchen
+
+    codes, parts = getattr(kitchen, f"TensorCore{layout}Layout").quantize(weights(*shape))
+    marker = torch.tensor(list(json.dumps({"format": layout.lower()}).encode()), dtype=torch.uint8)
+    tensors = {"weight": codes, "comfy_quant": marker} | (
+        {"bias": weights(shape[0])} if has_bias else {}
+    )
+    if layout == "MXFP8":
+        tensors["weight_scale"] = parts.scale
+    else:
+        tensors |= {"weight_scale": parts.block_scale, "weight_scale_2": parts.scale}
+    file, out = tmp_path / "in.safetensors", tmp_path / "out.safetensors"
+    save_file({f"blocks.0.to_q.{leaf}": tensor for leaf, tensor in tensors.items()}, file)
+    assert fp8conv.verify(file).ok
+    if shape == (64, 64):
+        assert fp8conv.dequantize(file, out).quantized == 1
+        return
+    for convert in (fp8conv.dequantize, partial(fp8conv.quantize, recipe="comfyui-fp8")):
+        with pytest.raises(InputError, match="ends in rows or columns of zeros"):
+            convert(file, out)

@@ -55,7 +55,8 @@ set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 if(default_architectures)
   set(CMAKE_CUDA_ARCHITECTURES 80-real 89-real 90)
   if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12.8)
-    list(APPEND CMAKE_CUDA_ARCHITECTURES 100-real 120-real)
+    # Blackwell's is assembled from Hopper's PTX, which spares two runs of the slow front end.
+    add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:--generate-code=arch=compute_90,code=[sm_100,sm_120]>")
   endif()
 endif()
 

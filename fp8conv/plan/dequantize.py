@@ -8,6 +8,7 @@ from fp8conv.checkpoint.header import Output
 from fp8conv.checkpoint.source import Checkpoint
 from fp8conv.checkpoint.weights import Weight
 from fp8conv.dialects.config import plain_config, with_dtype
+from fp8conv.dialects.padding import refuse_padded_weights
 from fp8conv.dialects.plain import PLAIN
 from fp8conv.dialects.reading import Contents
 from fp8conv.errors import InputError
@@ -29,6 +30,7 @@ def plan_dequantize(source: Checkpoint, contents: Contents, dtype: str) -> Conve
         raise InputError(f"dtype must be one of {', '.join(CONFIG_DTYPES)}, not '{dtype}'")
     if not any(weight.encoding for weight in contents.weights.values()):
         raise InputError(f"{source} has no quantized weights, so there is nothing to dequantize")
+    refuse_padded_weights(source, contents.weights)
     configs = {}
     if source.config is not None:
         config = plain_config(source.config, contents.weights)

@@ -9,6 +9,7 @@ from fp8conv.checkpoint.files import CONFIG
 from fp8conv.checkpoint.side_files import SENTENCE_MODULES
 from fp8conv.checkpoint.source import Checkpoint
 from fp8conv.dialects.config import plain_config
+from fp8conv.dialects.padding import refuse_padded_weights
 from fp8conv.dialects.plain import PLAIN
 from fp8conv.dialects.raw import RAW
 from fp8conv.dialects.reading import Contents
@@ -40,6 +41,8 @@ def plan_quantize(
 ) -> Conversion:
     """Without statistics, each scale that needs them is 1, which does for a dry run."""
     family, weights, is_auto = Family(source.config), contents.weights, recipe.target == AUTO
+    if contents.quantized:
+        refuse_padded_weights(source, weights)
     recipe = replace(recipe, target=named_target(source, weights, family, recipe))
     target = target_to_follow(source, recipe)
     if recipe.output == "quantized":
