@@ -94,9 +94,12 @@ def run(bench: Bench) -> Iterator[Record]:
 
 
 def time_call(bench: Bench, call: Call) -> Record:
-    bench.clear_output()
-    start = time.perf_counter()
-    getattr(fp8conv, call.command)(*call.paths, **call.options)
-    in_python = time.perf_counter() - start
-    seconds, _ = bench.once(call.command_line(), reads=[])
-    return {"command line": round(seconds, 2), "Python": round(in_python, 2)}
+    """The best of a few runs, as the system is slow to give out memory that it has not yet used."""
+    on_command_line, in_python = list[float](), list[float]()
+    for _ in range(1 if "text" in call.options else bench.repeats):
+        bench.clear_output()
+        start = time.perf_counter()
+        getattr(fp8conv, call.command)(*call.paths, **call.options)
+        in_python.append(time.perf_counter() - start)
+        on_command_line.append(bench.once(call.command_line(), reads=[])[0])
+    return {"command line": round(min(on_command_line), 2), "Python": round(min(in_python), 2)}
