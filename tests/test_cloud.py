@@ -14,6 +14,7 @@ from urllib.parse import unquote
 import boto3
 import kill_test
 import pytest
+from adapters import Trained
 from bench import servers
 from checkpoints import COMMAND, LLAMA, STACKED, UP, flip_bit, model_tensors, run, save, snapshot
 from tensors import weights
@@ -111,6 +112,18 @@ def test_a_model_runs_from_a_bucket_as_from_disk(tmp_path, bucket):
     expected = fp8conv.verify(tmp_path / "out", source, **options).logits
     assert expected.kl > 0
     assert fp8conv.verify(*remote, **options).logits == expected
+
+
+def test_a_changed_side_file_of_a_remote_adapter_makes_the_output_stale(tmp_path, bucket):
+    trained = Trained(tmp_path)
+    (trained.adapter / "chat_template.jinja").write_text("old")
+    options = {"adapter": bucket.upload(trained.adapter, "lora")}
+    fp8conv.quantize(trained.base, tmp_path / "out", **options)
+    assert fp8conv.quantize(trained.base, tmp_path / "out", **options).status == "up to date"
+    key = f"{bucket.prefix}/lora/chat_template.jinja"
+    bucket.client.put_object(Bucket=servers.BUCKET, Key=key, Body=b"new")
+    fp8conv.quantize(trained.base, tmp_path / "out", overwrite=True, **options)
+    assert (tmp_path / "out/chat_template.jinja").read_text() == "new"
 
 
 def test_stacked_experts_are_read_once_and_headers_alone_suffice_to_plan(tmp_path, bucket):

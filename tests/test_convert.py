@@ -1,5 +1,6 @@
 """The pipeline against the reference: quantize, dequantize, requantize and verify."""
 
+import re
 import shutil
 import threading
 import time
@@ -458,9 +459,25 @@ def test_the_cpu_works_while_the_gpu_starts(tmp_path, monkeypatch, small_stripes
     monkeypatch.setattr(devices, "CPU_BEGINS_FROM", 1)
     monkeypatch.setattr(fp8conv._native, "cuda_start", lambda gpu: half_done.wait() and start(gpu))
     monkeypatch.setattr(lanes.Worker, "fresh_lane", watched)
-    fp8conv.quantize(source, tmp_path / "both", device="cuda", workers=1)
+    summary = fp8conv.quantize(source, tmp_path / "both", device="cuda", workers=1)
     assert set(kinds[:100]) == {lanes.Lane} and lanes.CudaLane in kinds[100:]
+    assert summary.device.startswith("cuda:0 (")
     assert snapshot(tmp_path / "both") == snapshot(tmp_path / "cpu")
+
+
+def test_the_summary_does_not_name_a_gpu_that_started_too_late(tmp_path, monkeypatch):
+    done = threading.Event()
+    monkeypatch.setattr("fp8conv.runtime.devices.CPU_BEGINS_FROM", 1)
+    monkeypatch.setattr(fp8conv._native, "cuda_device_count", lambda: 1)
+    monkeypatch.setattr(fp8conv._native, "cuda_start", lambda gpu: done.wait(60))
+
+    def progress(bytes_done, total):
+        if bytes_done == total:
+            done.set()
+
+    source = save(tmp_path / "in")
+    summary = fp8conv.quantize(source, tmp_path / "out", device="cuda", progress=progress)
+    assert re.fullmatch(r"cpu \(\w+; it was done before the GPU had started\)", summary.device)
 
 
 def test_the_summary_names_a_gpu_that_ran_only_the_model():

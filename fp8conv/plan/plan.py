@@ -209,6 +209,7 @@ class Plan:
 
     def fingerprint(self, documents: dict[str, bytes]) -> str:
         store, adapter = self.source.store, self.source.adapter
+        is_remote = store.remote or (adapter is not None and adapter.store.remote)
         if adapter:  # It is no field of the facts, as that would change every other fingerprint.
             record = _adapter_record(adapter)
             known = record if adapter.store.remote else record.fingerprint
@@ -218,7 +219,7 @@ class Plan:
             recipe=self.recipe,
             recipe_files_crc32=self.conversion.side_inputs.checksum,
             source_config=json.dumps(self.source.config),
-            remote_files=self._source_record().files if store.remote else None,
+            remote_files=self._source_record().files if is_remote else None,
             revision=store.revision,
             documents=documents,
         )

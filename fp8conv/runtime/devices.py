@@ -10,7 +10,7 @@ from fp8conv.runtime.lanes import CudaLane, Lane
 
 # A GPU repays its start from so many source bytes a core. docs/performance.md has the method.
 GPU_PAYS_FROM = 1_000_000_000
-# In a job of this size, the CPU works while the GPU starts. It is not done before that has.
+# From this size on, the CPU works while the GPU starts. Both give the same bytes.
 CPU_BEGINS_FROM = 1_000_000_000
 
 
@@ -46,7 +46,8 @@ class Devices:
     def __init__(self, device: str) -> None:
         named = parse_device(device)
         self._auto, self.gpus = named is None, named or []
-        self._why_cpu, self._cpu_begins = "", False
+        self._why_cpu = ""
+        self._cpu_begins = self._gpu_has_worked = False
         self._failure: str | None = None
         self._found, self._started = threading.Event(), threading.Event()
         if self.gpus:
@@ -71,15 +72,19 @@ class Devices:
         if gpus and (self._started.is_set() or not self._cpu_begins):
             self._started.wait()
             if self._gpus_work():
+                self._gpu_has_worked = True
                 return CudaLane(size, gpus[number % len(gpus)])
         return None
 
     def describe(self) -> str:
+        """What has done the work."""
         if self.gpus:
             self._started.wait()
-            if self._gpus_work():
+        if self.gpus and self._gpus_work():
+            if self._gpu_has_worked or not self._cpu_begins:
                 names = dict.fromkeys(map(_native.cuda_device_name, self.gpus))
                 return f"cuda:{','.join(map(str, self.gpus))} ({', '.join(names)})"
+            self._why_cpu = "; it was done before the GPU had started"
         return f"cpu ({_native.cpu_instruction_sets()[0]}{self._why_cpu})"
 
     def _gpus_work(self) -> bool:
