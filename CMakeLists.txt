@@ -9,7 +9,7 @@ add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-Werror=switch>)
 # A fused multiply-add rounds once where the reference rounds twice.
 add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off>)
 
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.12 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 

@@ -1,7 +1,8 @@
 """The failures that fp8conv reports, each with the command's exit status."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class Fp8convError(Exception):
@@ -75,6 +76,15 @@ def missing_extra(feature: str, extra: str) -> InputError:
     return InputError(
         f"{feature} needs the '{extra}' extra: run pip install '.[{extra}]' in fp8conv's folder"
     )
+
+
+@contextmanager
+def importing_extra(feature: str, extra: str) -> Iterator[None]:
+    """Put this around the imports that need an optional dependency."""
+    try:
+        yield
+    except ModuleNotFoundError:
+        raise missing_extra(feature, extra) from None
 
 
 def redact(text: str) -> str:

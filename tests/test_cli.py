@@ -131,6 +131,36 @@ def test_conversions_import_neither_torch_nor_numpy(folder):
     assert not {"torch", "numpy", "huggingface_hub"} & set(loaded)
 
 
+@pytest.mark.parametrize("missing", ["torch", "transformers"])
+@pytest.mark.parametrize(
+    "command",
+    [
+        "quantize in new --fit",
+        "quantize in new -r static.yaml",
+        "calibrate in new.safetensors",
+        "verify out --source in --logits",
+    ],
+)
+def test_running_a_model_names_the_extra_that_it_lacks(folder, missing, command):
+    (folder / "static.yaml").write_text("{scheme: {group: tensor}, activations: static}")
+    fp8conv.quantize("in", "out")
+    result = run_without(missing, command)
+    assert result.returncode == 2 and "pip install '.[transformers]'" in result.stderr
+    assert not list(folder.glob("new*"))
+
+
+def test_a_torch_file_names_the_extra_that_it_lacks(folder):
+    torch.save(model_tensors(), "state.pt")
+    result = run_without("torch", "inspect state.pt")
+    assert result.returncode == 2 and "reading state.pt needs the 'torch' extra" in result.stderr
+
+
+def run_without(module, command):
+    script = f"import sys; sys.modules['{module}'] = None; import fp8conv.__main__"
+    line = [sys.executable, "-P", "-c", script, *command.split()]
+    return subprocess.run(line, capture_output=True, text=True)
+
+
 def test_a_closed_pipe_is_no_traceback(folder):
     with subprocess.Popen(
         [*COMMAND, "inspect", "in"], stdout=subprocess.PIPE, stderr=subprocess.PIPE

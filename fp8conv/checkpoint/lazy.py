@@ -2,12 +2,10 @@
 
 import threading
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
-
-T = TypeVar("T")
+from typing import Any
 
 
-class Lazy(Generic[T]):
+class Lazy[T]:
     """One thread makes it while any others wait. A pickled copy starts without the value."""
 
     def __init__(self) -> None:

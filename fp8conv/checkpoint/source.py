@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cached_property, partial
 from itertools import filterfalse
-from typing import Any, TypeVar
+from typing import Any
 
 from msgspec import Struct
 
@@ -14,13 +14,12 @@ from fp8conv.checkpoint import side_files
 from fp8conv.checkpoint.files import CONFIG, MISTRAL_CONFIG, MISTRAL_STEM, manifest_name
 from fp8conv.checkpoint.header import Header, Tensor, read_header
 from fp8conv.checkpoint.side_files import NeededFiles, Patterns, SideFiles, never_needed
-from fp8conv.errors import InputError, some
+from fp8conv.errors import InputError, importing_extra, some
 from fp8conv.storage.base import WORK_SUFFIX, File, Listing, Store
 from fp8conv.storage.local import LocalStore
 from fp8conv.storage.locate import SUFFIX, TORCH_SUFFIXES, Location, PathOrUrl, locate_source
 
 MAX_TENSORS = 2_000_000
-T = TypeVar("T")
 
 
 class Problem(Struct):
@@ -141,7 +140,7 @@ class Checkpoint:
         merged = self.adapter.files if self.adapter else []
         return described + [header.file for header in self.headers] + merged
 
-    def attempt(self, name: str, action: Callable[[], T]) -> T | None:
+    def attempt[T](self, name: str, action: Callable[[], T]) -> T | None:
         """Call `action`. If it finds damage, that becomes a problem of the file `name`."""
         try:
             return action()
@@ -296,7 +295,8 @@ class Checkpoint:
 def read_any_header(file: File) -> Header:
     if not file.name.endswith(TORCH_SUFFIXES):
         return read_header(file)
-    from fp8conv.checkpoint.torch_file import read_torch_header  # It imports torch.
+    with importing_extra(f"reading {file}", "torch"):
+        from fp8conv.checkpoint.torch_file import read_torch_header
 
     return read_torch_header(file)
 
@@ -307,7 +307,7 @@ def public_name(store: Store, name: str = "") -> str:
     return place if store.remote else os.path.basename(os.path.abspath(place))
 
 
-def in_parallel(function: Callable[[Any], T], items: list[Any], store: Store) -> Iterable[T]:
+def in_parallel[T](function: Callable[[Any], T], items: list[Any], store: Store) -> Iterable[T]:
     """`map`, on threads where each call waits for a round trip."""
     if not store.remote:
         return map(function, items)

@@ -7,6 +7,7 @@ from fp8conv.checkpoint.weights import module_of
 from fp8conv.dialects.reading import Contents
 from fp8conv.errors import InputError
 from fp8conv.formats.types import BYTE_ELEMENTS, Element
+from fp8conv.model import importing_torch
 from fp8conv.model.results import Calibration
 from fp8conv.model.text import TextFiles, TextOptions
 from fp8conv.plan.side_inputs import CALIBRATION_PRODUCER
@@ -43,7 +44,8 @@ def calibrate(
     if Place(store, name).lies_in(Place(checkpoint.store, checkpoint.single_file or "")):
         raise InputError(f"{store.describe(name)} lies inside {checkpoint}; put it beside")
 
-    from fp8conv.model.statistics import measure_statistics
+    with importing_torch():
+        from fp8conv.model.statistics import measure_statistics
 
     work_folder = f".{name}{WORK_SUFFIX}"
     with store.claim(work_folder):

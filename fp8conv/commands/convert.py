@@ -19,6 +19,7 @@ from fp8conv.dialects.reading import Opened, read_sound_contents
 from fp8conv.errors import CheckError, InputError, nearest, some
 from fp8conv.manifest.recipes import recorded_scheme
 from fp8conv.manifest.version1 import Manifest
+from fp8conv.model import importing_torch
 from fp8conv.model.text import TextFiles, TextOptions
 from fp8conv.output.destination import Destination
 from fp8conv.output.writing import Writing, require_usable
@@ -97,7 +98,8 @@ def quantize(
         first = _make_plan(opened, conversion, place, options, card)
         if chosen.fit or not chosen.needs_statistics or dry_run:
             return first
-        from fp8conv.model.statistics import measure_statistics
+        with importing_torch():
+            from fp8conv.model.statistics import measure_statistics
 
         require_usable(place)
         with running_collector():

@@ -1,6 +1,7 @@
 """Joins a fit to a conversion: the plan is made once before it, and once with its results."""
 
 from fp8conv.errors import InputError
+from fp8conv.model import importing_torch
 from fp8conv.model.text import TextOptions
 from fp8conv.output.destination import Destination
 from fp8conv.output.fit_folder import FitFolder
@@ -26,7 +27,8 @@ class Fitting:
             raise InputError(
                 f"a fit cannot keep its work beside {destination}; write to a folder instead"
             )
-        from fp8conv.model.fitting.fit import Fit
+        with importing_torch():
+            from fp8conv.model.fitting.fit import Fit
 
         fit = Fit(plan, self._text, self._device)
         plan.conversion.side_inputs.add_to_checksum(fit.key())

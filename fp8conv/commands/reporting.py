@@ -2,16 +2,13 @@
 
 import os
 from collections.abc import Callable, Iterable
-from typing import TypeVar
 
 from fp8conv.commands.results import Summary, Verdict
 from fp8conv.errors import CheckError
 from fp8conv.storage.locate import PathOrUrl
 
-Result = TypeVar("Result", Summary, Verdict)
 
-
-def with_report(
+def with_report[Result: (Summary, Verdict)](
     command: Callable[[], Result], report: PathOrUrl | None, checkpoints: Iterable[PathOrUrl | None]
 ) -> Result:
     """The report may lie in none of the `checkpoints`. A failed check gets one too."""

@@ -14,6 +14,7 @@ from fp8conv.commands.reporting import with_report
 from fp8conv.commands.results import Finding, Verdict, devices_used, ranked_errors
 from fp8conv.dialects.reading import Opened
 from fp8conv.errors import CheckError, InputError
+from fp8conv.model import importing_torch
 from fp8conv.model.results import Logits
 from fp8conv.model.text import TextFiles, TextOptions
 from fp8conv.runtime.executor import Progress
@@ -123,7 +124,8 @@ def _run_model(
         return None
     if check.contents.declaration.scales_alone:
         raise InputError(f"{check.checkpoint} holds only scales, so --logits has no model to run")
-    from fp8conv.model.logits import compare_outputs
+    with importing_torch():
+        from fp8conv.model.logits import compare_outputs
 
     assert check.source
     name, subject = str(check.checkpoint), Opened(check.checkpoint, check.contents)

@@ -1,4 +1,4 @@
-"""Imports the optional libraries that running a model needs, and reports their failures."""
+"""Sets torch and transformers up for running a model, and reports their failures."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,15 +8,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fp8conv._native import CudaError
 from fp8conv.checkpoint.source import Checkpoint
-from fp8conv.errors import Fp8convError, InputError, MachineError, first_line, missing_extra
-
-try:
-    import greenlet
-    import transformers
-except ImportError:
-    raise missing_extra("running a model", "transformers") from None
-
-__all__ = ["OutOfGpuMemory", "cannot_run", "greenlet", "running", "transformers"]
+from fp8conv.errors import Fp8convError, InputError, MachineError, first_line
 
 # cuDNN's attention is left out, as it compiles a kernel for each shape of batch that it meets.
 _ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]

@@ -10,17 +10,17 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import pairwise
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
+import greenlet
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from fp8conv.model.layered import OUTSIDE, LayeredModel, Parameters
-from fp8conv.model.libraries import OutOfGpuMemory, greenlet, running
+from fp8conv.model.libraries import OutOfGpuMemory, running
 from fp8conv.runtime.executor import Progress
 
-T = TypeVar("T")
 MIN_BATCH_TOKENS = 512
 MAX_LOGITS_IN_BATCH = 1 << 28
 
@@ -191,7 +191,7 @@ def run_in_step(
                 progress(min(done, total) if passes else total, total)
 
 
-def with_largest_batches(
+def with_largest_batches[T](
     model: LayeredModel, attempt: Callable[[int], T], size: int | None = None
 ) -> T:
     """Call `attempt` with a number of tokens for each batch, and with fewer if memory runs out."""

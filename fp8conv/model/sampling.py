@@ -4,10 +4,10 @@ import math
 import os
 
 import torch
+import transformers
 
 from fp8conv.errors import InputError
 from fp8conv.model.layered import OUTSIDE, LayeredModel
-from fp8conv.model.libraries import transformers
 from fp8conv.model.tokens import Window
 
 WIDTH = 256

@@ -4,12 +4,13 @@ import copy
 from typing import Any
 
 import torch
+import transformers
 
 from fp8conv.checkpoint.files import read_json
 from fp8conv.checkpoint.side_files import SENTENCE_MODULES
 from fp8conv.checkpoint.source import Checkpoint
 from fp8conv.dialects.config import without_quantization
-from fp8conv.model.libraries import cannot_run, transformers
+from fp8conv.model.libraries import cannot_run
 
 
 def pooling_config(checkpoint: Checkpoint) -> dict[str, Any] | None:

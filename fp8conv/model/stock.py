@@ -7,13 +7,13 @@ from contextlib import redirect_stderr
 from importlib.util import find_spec
 
 import torch
+import transformers
 
 from fp8conv.architectures.experts import is_expert
 from fp8conv.dialects.config import TRANSFORMERS_WEIGHTS, find_quantization
 from fp8conv.dialects.gpt_oss import GptOss
 from fp8conv.errors import CheckError, first_line, missing_extra, some
 from fp8conv.model.layered import LayeredModel
-from fp8conv.model.libraries import transformers
 from fp8conv.model.mapping import Mapping
 from fp8conv.model.skeleton import build_skeleton
 

@@ -6,9 +6,11 @@ from functools import cached_property
 from itertools import zip_longest
 from typing import Any
 
+import transformers
+
 from fp8conv.checkpoint.source import Checkpoint
 from fp8conv.errors import InputError, first_line
-from fp8conv.model.libraries import cannot_run, transformers
+from fp8conv.model.libraries import cannot_run
 from fp8conv.model.skeleton import model_config
 from fp8conv.model.text import MIN_TOKENS, Document
 from fp8conv.storage.base import require_inside

@@ -5,9 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor
-
-from fp8conv.model.libraries import transformers
 
 # It gets a layer's input and, for one expert of a stack, its number. It returns what to multiply.
 OnInput = Callable[[Tensor, int | None], Tensor]

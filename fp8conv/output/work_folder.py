@@ -8,7 +8,6 @@ import hashlib
 import re
 import uuid
 from contextlib import suppress
-from typing import TypeVar
 
 import msgspec
 from msgspec import Struct
@@ -17,7 +16,6 @@ from fp8conv.manifest.version1 import Entry, FileRecord
 from fp8conv.output.destination import Destination
 from fp8conv.storage.base import LOCK, Store, require_inside
 
-T = TypeVar("T")
 STARTED, JOURNAL = "started.json", "publishing.json"
 _OUR_FILE = re.compile(r"[0-9a-f]{20}\.(part|json|old)")
 
@@ -100,7 +98,7 @@ class WorkFolder:
     def record(self, name: str, record: object) -> None:
         self._store.write(self.own_file(name, "json"), msgspec.json.encode(record))
 
-    def read_record(self, name: str, kind: type[T]) -> T | None:
+    def read_record[T](self, name: str, kind: type[T]) -> T | None:
         return self._read(self.own_file(name, "json"), kind)
 
     def finished(self, name: str) -> Finished | None:
@@ -154,10 +152,10 @@ class WorkFolder:
     def save(self, name: str, record: Struct) -> None:
         self._store.write(f"{self._destination.work}/{name}", msgspec.json.encode(record))
 
-    def load(self, name: str, kind: type[T]) -> T | None:
+    def load[T](self, name: str, kind: type[T]) -> T | None:
         return self._read(f"{self._destination.work}/{name}", kind)
 
-    def _read(self, path: str, kind: type[T]) -> T | None:
+    def _read[T](self, path: str, kind: type[T]) -> T | None:
         """A record that a kill cut short does not count. Losing one loses only time."""
         if file := self._store.file(path):
             with suppress(ValueError):

@@ -14,7 +14,7 @@ from fp8conv.errors import (
     MachineError,
     counted,
     first_line,
-    missing_extra,
+    importing_extra,
     redact,
 )
 from fp8conv.plan.jobs import Shard
@@ -93,10 +93,8 @@ class RayExecutor(Executor):
         return [node for node in nodes if node["Alive"] and node["Resources"].get("CPU")]
 
     def _connect(self) -> None:
-        try:
+        with importing_extra("--ray", "ray"):
             import ray
-        except ImportError:
-            raise missing_extra("--ray", "ray") from None
         self._ray = ray
         if ray.is_initialized():
             return

@@ -3,7 +3,6 @@
 import math
 import threading
 from abc import abstractmethod
-from typing import Generic, TypeVar
 
 from msgspec import Struct
 
@@ -33,10 +32,7 @@ class FindAmax(Struct):
     grid: Pages
 
 
-Op = TypeVar("Op")
-
-
-class MatrixWork(Struct, Generic[Op], gc=False):
+class MatrixWork[Op](Struct, gc=False):
     """What the stripes of one section have in common."""
 
     operation: Op
@@ -51,7 +47,7 @@ class MatrixWork(Struct, Generic[Op], gc=False):
     amax: Pages | None = None  # The result of a first pass, which is then among the `needs`.
 
 
-class MatrixStripe(Stripe, Generic[Op]):
+class MatrixStripe[Op](Stripe):
     stops_on_fault = True
 
     def __init__(self, work: MatrixWork[Op], rows: range) -> None:

@@ -8,26 +8,23 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 
-from fp8conv.errors import InputError, MachineError, missing_extra, redact
+from fp8conv.errors import InputError, MachineError, importing_extra, redact
 from fp8conv.storage.base import LOCK, WORK_SUFFIX, Bytes, File, Listing, Sink, WritableStore
 from fp8conv.storage.cloud_errors import AccessDenied, explain
 from fp8conv.storage.lease import Lease, SmallObject
 
-try:
+with importing_extra("object storage", "cloud"):
     import obstore
     from obstore import exceptions
     from obstore.store import HTTPStore, from_url
-except ImportError:
-    raise missing_extra("object storage", "cloud") from None
 
 PART_BYTES = 8 << 20
 PARTS_IN_FLIGHT = 32  # Over all open files.
 MAX_COPY_BYTES = 5 << 30  # What S3 copies in one request.
 RETRIES = 10
 _WRITER_TAG = "fp8convwriter"  # Azure allows no hyphen in it, and some proxies no underscore.
-T = TypeVar("T")
 
 
 @cache
@@ -86,7 +83,9 @@ class CloudStore(WritableStore):
         except (exceptions.BaseError, OSError, ValueError) as error:
             raise explain(error, action, self.describe(name), self.url) from None
 
-    def _with_retries(self, action: str, name: str, call: Callable[[Any], T], tried: int = 0) -> T:
+    def _with_retries[T](
+        self, action: str, name: str, call: Callable[[Any], T], tried: int = 0
+    ) -> T:
         """For calls that are safe to repeat. obstore retries all but an answer that breaks off."""
         try:
             with self._using(action, name) as client:
@@ -117,7 +116,7 @@ class CloudStore(WritableStore):
     def contents(self, folder: str = "") -> set[str]:
         return set(self.list_files(folder).files)
 
-    def _look_up(self, name: str, call: Callable[[Any], T]) -> T | None:
+    def _look_up[T](self, name: str, call: Callable[[Any], T]) -> T | None:
         """What `call` says of an object, or None if there is no such object."""
 
         def attempt(client: Any) -> T | None:
