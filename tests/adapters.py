@@ -48,8 +48,8 @@ class Trained:
 def differing_share(folder, other):
     """Of the values that are not the same, in two checkpoints with the same tensors."""
     ours, theirs = load(folder), load(other)
-    # transformers holds a router's bias in float32, whatever the checkpoint has.
-    theirs = {n: t.to(ours[n].dtype) if "correction_bias" in n else t for n, t in theirs.items()}
+    # transformers holds some routers in float32, whatever the checkpoint has.
+    theirs = {n: t.to(ours[n].dtype) if ".mlp.gate." in n else t for n, t in theirs.items()}
     assert {n: (t.dtype, t.shape) for n, t in ours.items()} == {
         n: (t.dtype, t.shape) for n, t in theirs.items()
     }

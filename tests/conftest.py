@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -12,7 +13,10 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
 )
 settings.load_profile("seeded")
-torch.set_num_threads(1)  # The tests run side by side.
+# The tests run side by side, so each takes one thread, as do the commands that they start.
+torch.set_num_threads(1)
+os.environ["OMP_NUM_THREADS"] = "1"
+gc.set_threshold(100_000)  # Searching the libraries' objects for garbage takes long.
 
 
 def pytest_runtest_setup(item):

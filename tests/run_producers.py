@@ -13,6 +13,7 @@ import torch
 import torchao.quantization as ao
 import transformers
 from auto_round import AutoRound
+from auto_round.utils.device import CpuInfo
 from auto_round_extension.torch.qlinear_torch_zp import QuantLinear
 from checkpoints import load
 from optimum.quanto import QuantizedModelForCausalLM
@@ -102,6 +103,7 @@ def with_sdnq():
 
 
 def with_auto_round():
+    CpuInfo.bf16 = True  # On a CPU without such instructions, it would save float32.
     tokenizer = transformers.AutoTokenizer.from_pretrained(sys.argv[2])
     for name, scheme, format in [
         ("gptq", "W8A16", "auto_gptq"),

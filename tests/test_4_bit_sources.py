@@ -126,6 +126,7 @@ def test_comfy_kitchens_output(tmp_path, device):
     from comfy_kitchen.backends.eager import quantization as kitchen
 
     x, module = awkward(144, 80, torch.bfloat16), "double_blocks.0.img_attn.qkv"
+    x[-1] = x[:, -1] = x.abs().max()  # Zeros there would be taken for padding.
     global_scale = x.abs().max().float() / 2688
     codes, scales = kitchen.quantize_nvfp4(x, global_scale)
     marker = torch.tensor(list(json.dumps({"format": "nvfp4"}).encode()), dtype=torch.uint8)

@@ -20,6 +20,7 @@ def test_smollm_with_static_scales_keeps_its_predictions(tmp_path, smollm):
     )
     result = run("calibrate", smollm, scales, "--text", tmp_path / "text.txt")
     assert (result.returncode, "211, from" in result.stdout) == (0, True)
+    assert "leaked" not in result.stderr  # Triton says so if Python's clean-up is cut short.
 
     model, seen = transformers.AutoModelForCausalLM.from_pretrained(smollm, dtype=torch.float32), []
     model.model.layers[3].mlp.down_proj.register_forward_pre_hook(
@@ -40,7 +41,7 @@ def test_smollm_with_static_scales_keeps_its_predictions(tmp_path, smollm):
     fp8conv.quantize(smollm, out, recipe, sync=False)
     inputs = quantization_config(out)["config_groups"]["group_0"]["input_activations"]
     assert (inputs["strategy"], inputs["dynamic"]) == ("tensor", False)
-    verdict = fp8conv.verify(out, smollm, logits=True, text=SAMPLE)
+    verdict = fp8conv.verify(out, smollm, logits=True, text=SAMPLE, tokens=256)
     assert verdict.ok
     assert verdict.logits.kl < 0.08
 

@@ -136,6 +136,8 @@ def test_with_another_release_of_transformers(release):
     folder = Path(sys.prefix, f"transformers-{release}")
     if not folder.exists():
         pytest.skip("scripts/test installs the other releases")
+    if (folder / f"transformers-{transformers.__version__}.dist-info").exists():
+        pytest.skip("the other tests run with this release")
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", __file__]
     command += [Path(__file__).with_name(f"test_{name}.py") for name in ("runner", "statistics")]
     command += ["-k", "not another and not llm_compressors"]

@@ -42,7 +42,7 @@ def test_examples_run(page, tmp_path, smollm, monkeypatch, request):
     model = save_tiny("LlamaForCausalLM", tmp_path / "model")
     for file in smollm.glob("tokenizer*"):
         shutil.copy(file, model)
-    shutil.copy(SAMPLE, tmp_path)
+    (tmp_path / "sample.txt").write_text(SAMPLE.read_text()[:3000])
     if "--adapter" in "".join(text for _, text in blocks(page)):
         Trained(tmp_path, TIED, model)
     save_file(

@@ -260,6 +260,7 @@ def test_raw_output_is_not_read_without_its_manifest(tmp_path):
 def test_sound_gptq_and_smoothquant_output_is_judged_by_its_method(
     tmp_path, three_layers, smollm, smoothed
 ):
+    from compressed_tensors.quantization import preset_name_to_scheme
     from llmcompressor import oneshot
     from llmcompressor.modifiers.quantization import GPTQModifier
     from llmcompressor.modifiers.transform.smoothquant import SmoothQuantModifier
@@ -268,7 +269,9 @@ def test_sound_gptq_and_smoothquant_output_is_judged_by_its_method(
     data = torch.utils.data.DataLoader([{"input_ids": row} for row in tokens])
     model = transformers.AutoModelForCausalLM.from_pretrained(three_layers)
     steps = [SmoothQuantModifier()] if smoothed else []
-    steps.append(GPTQModifier(targets="Linear", scheme="W8A8", ignore=["lm_head"]))
+    scheme = preset_name_to_scheme("W8A8", ["Linear"])
+    scheme.weights.observer = "memoryless_minmax"  # Its default search takes half a minute.
+    steps.append(GPTQModifier(config_groups={"all": scheme}, ignore=["lm_head"]))
     oneshot(model, recipe=steps, dataset=data, processor=str(smollm))
     model.save_pretrained(theirs := tmp_path / "theirs")
     verdict = fp8conv.verify(theirs, three_layers)

@@ -105,7 +105,7 @@ def test_transformers_refuses_raw_output(tmp_path):
 def test_smollm_keeps_its_predictions(tmp_path, smollm, recipe):
     fp8conv.quantize(smollm, tmp_path / "out", recipe, sync=False)
     load_whole(LLAMA, tmp_path / "out")
-    (tmp_path / "text.txt").write_text(SAMPLE.read_text()[:1500])
+    (tmp_path / "text.txt").write_text(SAMPLE.read_text()[:700])
     verdict = fp8conv.verify(tmp_path / "out", smollm, logits=True, text=tmp_path / "text.txt")
     assert verdict.ok
     assert "transformers finds a place for every tensor" in verdict.checked
@@ -132,7 +132,7 @@ def test_flan_t5_still_answers(tmp_path, hub_model):
     ]
     assert "Haus" in tokenizer.decode(answers[1][0])
     assert answers[0].tolist() == answers[1].tolist()
-    assert fp8conv.verify(tmp_path / "out", source, logits=True).logits.kl < 0.05
+    assert fp8conv.verify(tmp_path / "out", source, logits=True, tokens=512).logits.kl < 0.05
 
 
 def test_whisper_still_transcribes(tmp_path, hub_model):

@@ -24,6 +24,7 @@ MAX_PICKLE_BYTES = 100_000_000
 _DTYPES = {dtype: name for name, dtype in _TYPES.items() if name != "F4"}
 _WRAPPERS = ("state_dict", "model", "module", "model_state_dict")  # As training loops save them.
 _SAVE_AGAIN = "load it in torch, and save its state dict with safetensors"
+_BUFFER_BYTES = 8192  # It is filled for each small record, so a larger one would fetch weights.
 _DESCRIPTOR_SIZES = (16, 24)  # Of the record that may follow an entry of a zip file.
 
 
@@ -60,7 +61,7 @@ def read_torch_header(file: File) -> Header:
     _require_zip(file)
     reader = _Reader(file)
     try:
-        stream = io.BufferedReader(reader)
+        stream = io.BufferedReader(reader, _BUFFER_BYTES)
         archive = _Archive(file, zipfile.ZipFile(stream))
         stream.seek(0)
         with warnings.catch_warnings(action="ignore"):

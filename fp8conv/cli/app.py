@@ -1,14 +1,15 @@
 """The commands and their options. Each imports what it needs, so that --help is quick."""
 
+import atexit
 import gc
 import os
 import sys
 import traceback
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 import typer
 
-from fp8conv.cli.session import MACHINE_FAILED, finish, session, show
+from fp8conv.cli.session import INTERRUPTED, MACHINE_FAILED, finish, session, show
 
 app = typer.Typer(
     help="""Convert safetensors checkpoints to FP8, INT8 or FP4, and verify the result.
@@ -426,19 +427,22 @@ def schema(of: Annotated[str, typer.Argument(metavar="recipe|manifest")]) -> Non
 def main() -> None:
     """It exits without Python's clean-up, as workers may be stuck or hold gigabytes to free."""
     gc.set_threshold(500_000)  # Plans have many small objects, and make almost no garbage.
-    status = 0
+    status = MACHINE_FAILED
+    atexit.register(lambda: _exit_now(status))  # It runs after any that libraries register later.
     try:
-        app(prog_name="fp8conv")
+        app(prog_name="fp8conv")  # It always raises.
     except SystemExit as leaving:
         status = leaving.code if isinstance(leaving.code, int) else 0
     except Exception:  # Python would exit with 1, which means that a check failed.
         traceback.print_exc()
         status = MACHINE_FAILED
-    if (
-        "transformers" in sys.modules or "ray" in sys.modules
-    ):  # They have processes and files to tidy.
-        gc.freeze()  # Otherwise Python spends over a second searching their objects for garbage.
-        sys.exit(status)
+    except KeyboardInterrupt:
+        status = INTERRUPTED
+    if not {"transformers", "ray"} & sys.modules.keys():  # They have processes and files to tidy.
+        _exit_now(status)
+
+
+def _exit_now(status: int) -> NoReturn:
     for stream in filter(None, (sys.stdout, sys.stderr)):
         try:
             stream.flush()

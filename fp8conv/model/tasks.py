@@ -21,7 +21,7 @@ PASSAGE, QUERY = 64, 12  # In tokens.
 PASSAGES_PER_QUERY = 4
 TEMPERATURE = 0.05  # Embedding models are usually trained with this.
 NO_TARGET = -1
-_LOGITS_AT_ONCE = 1 << 25
+_LOGITS_AT_ONCE = {"cuda": 1 << 25, "cpu": 1 << 20}  # On a CPU, they should fit in its cache.
 
 
 class Example(NamedTuple):
@@ -125,7 +125,7 @@ class NextToken(Task):
         p, q = expected.logits.flatten(0, 1), actual.logits.flatten(0, 1)
         targets = batch.targets.flatten().to(p.device)
         positions = (targets != NO_TARGET).nonzero().flatten()
-        for some in positions.split(max(1, _LOGITS_AT_ONCE // p.shape[1])):
+        for some in positions.split(max(1, _LOGITS_AT_ONCE[p.device.type] // p.shape[1])):
             self._tally.add(p[some], q[some], targets[some])
 
     def result(self, tokens: int) -> Logits:
