@@ -35,7 +35,7 @@ if(FP8CONV_CUDA AND CMAKE_SYSTEM_NAME STREQUAL "Linux")
   include(csrc/cuda/toolkit.cmake)
   add_library(gpu OBJECT csrc/cuda/backend.cu csrc/cuda/decode.cu csrc/cuda/encode_warp.cu
                          csrc/cuda/encode_block.cu csrc/cuda/feedback.cu
-                         csrc/cuda/plain_fp4.cu csrc/cuda/low_rank.cu
+                         csrc/cuda/flat_fp4.cu csrc/cuda/low_rank.cu
                          csrc/cuda/transpose.cu csrc/cuda/two_pass.cu)
   target_compile_options(gpu PRIVATE --fmad=false)
   set_target_properties(_native PROPERTIES CUDA_ARCHITECTURES OFF LINKER_LANGUAGE CXX)
