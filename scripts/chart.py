@@ -19,7 +19,7 @@ BARS = {
 }
 METHODS = {
     "nearest rounding": "#d5dae3",
-    "llm-compressor's best": "#9aa3b2",
+    "llm-compressor's GPTQ": "#9aa3b2",
     "fp8conv --fit": "#d25a38",
 }
 
@@ -32,7 +32,7 @@ def rows(*columns: str) -> dict[str, dict[str, str]]:
             [cell.strip() for cell in line.split("|")[1:-1]] for line in table.splitlines()
         )
         if set(columns) <= set(head):
-            found |= {row[0]: dict(zip(head, row, strict=True)) for row in body}
+            found |= {row[0]: dict(zip(head, row, strict=True)) for row in body[1:]}
     return found
 
 
