@@ -1,4 +1,4 @@
-"""Outputs in vLLM's own loader. It installs 2 GB, so it runs only with FP8CONV_TEST_VLLM=1."""
+"""Outputs in vLLM's own loader. It installs several GB, so it runs only with FP8CONV_TEST_VLLM=1."""
 
 import json
 import os
@@ -139,7 +139,9 @@ def test_a_rules_activations_choose_vllms_kernel(tmp_path):
     )
     rules = [{"match": "**.down_proj", "activations": "none"}]
     static = {"scheme": nvfp4, "activations": {"static": 1}}
-    recipes = [{}, {"scheme": {"dtype": "int8"}}, static, static | {"target": "modelopt"}]
+    # For weights alone, vLLM holds scales in the model's type.
+    recipes = [{"scheme": {"dtype": dtype, "scale": "bf16"}} for dtype in ("e4m3", "int8")]
+    recipes += [static, static | {"target": "modelopt"}]
     for number, recipe in enumerate(recipes):
         fp8conv.quantize(source, tmp_path / str(number), recipe | {"rules": rules})
     for result in check([tmp_path / str(number) for number in range(len(recipes))]):
