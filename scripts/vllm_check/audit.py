@@ -176,8 +176,15 @@ def schemes(model: nn.Module) -> dict[str, str]:
     for name, module in model.named_modules():
         method = getattr(module, "scheme", None) or getattr(module, "quant_method", None)
         if method and module._parameters and not isinstance(method, BaseKVCacheMethod):
-            kind = type(method).__name__
+            kind = type(method).__name__ + (" (weight-only)" if _is_weight_only(method) else "")
             found[getattr(module, "prefix", None) or name] = (
                 "unquantized" if "Unquantized" in kind else kind
             )
     return found
+
+
+def _is_weight_only(method: object) -> bool:
+    """For the classes that serve layers both with and without quantized activations."""
+    if spec := getattr(method, "spec", None):
+        return spec.activation is None
+    return bool(getattr(method, "use_a16", False))
