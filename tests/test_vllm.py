@@ -1,4 +1,4 @@
-"""Outputs in vLLM's own loader. It installs several GB, so it runs only with FP8CONV_TEST_VLLM=1."""
+"""Outputs in vLLM's own loader. It is large, so this runs only with FP8CONV_TEST_VLLM=1."""
 
 import json
 import os
