@@ -83,7 +83,7 @@ def importing_extra(feature: str, extra: str) -> Iterator[None]:
     """Put this around the imports that need an optional dependency."""
     try:
         yield
-    except ModuleNotFoundError:
+    except ImportError:
         raise missing_extra(feature, extra) from None
 
 

@@ -427,7 +427,7 @@ def schema(of: Annotated[str, typer.Argument(metavar="recipe|manifest")]) -> Non
 def main() -> None:
     """It exits without Python's clean-up, as workers may be stuck or hold gigabytes to free."""
     gc.set_threshold(500_000)  # Plans have many small objects, and make almost no garbage.
-    status = MACHINE_FAILED
+    status = MACHINE_FAILED  # Unless the command gives one.
     atexit.register(lambda: _exit_now(status))  # It runs after any that libraries register later.
     try:
         app(prog_name="fp8conv")  # It always raises.
@@ -435,7 +435,6 @@ def main() -> None:
         status = leaving.code if isinstance(leaving.code, int) else 0
     except Exception:  # Python would exit with 1, which means that a check failed.
         traceback.print_exc()
-        status = MACHINE_FAILED
     except KeyboardInterrupt:
         status = INTERRUPTED
     if not {"transformers", "ray"} & sys.modules.keys():  # They have processes and files to tidy.
