@@ -22,6 +22,7 @@ from tiny_models import ids_file, save_tiny
 
 import fp8conv
 from fp8conv import CheckError, InputError, MachineError
+from fp8conv.runtime.shards import ShardRun
 
 SMALL = {"max_shard_size": "300kB"}
 pytestmark = pytest.mark.xdist_group("s3")
@@ -354,14 +355,29 @@ def test_an_upload_during_the_run_is_not_replaced(tmp_path, bucket, source):
     assert bucket.snapshot("out")["README.md"] == b"mine"
 
 
-def test_a_failure_waits_for_uploads_that_are_closing(tmp_path, bucket):
-    tensors = model_tensors()
+def test_a_failure_waits_for_uploads_that_are_closing(tmp_path, bucket, monkeypatch):
+    """The NaN is reported only once another shard's upload is under way."""
+    tensors, uploading, run_batch = model_tensors(), threading.Event(), ShardRun.run
     tensors[UP][-1, -1] = float("nan")
-    bucket.proxy.fault = lambda *request: time.sleep(1.5) if is_shard_upload(*request) else None
+
+    def upload_slowly(*request):
+        if is_shard_upload(*request):
+            uploading.set()
+            time.sleep(1.5)
+
+    def fail_during_an_upload(*arguments):
+        try:
+            run_batch(*arguments)
+        except InputError:
+            uploading.wait(60)
+            raise
+
+    bucket.proxy.fault = upload_slowly
+    monkeypatch.setattr(ShardRun, "run", fail_during_an_upload)
     with pytest.raises(InputError, match="holds NaN"):
         fp8conv.quantize(save(tmp_path / "in", tensors), bucket.url("out"), workers=4, **SMALL)
-    assert any(is_shard_upload(*request) for request in bucket.proxy.requests)
-    time.sleep(1.5)
+    assert uploading.is_set()
+    time.sleep(2)
     assert bucket.snapshot("out", manifest=True) == {}
 
 
