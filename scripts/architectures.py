@@ -3,6 +3,7 @@
 import copy
 import warnings
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
@@ -65,6 +66,13 @@ def configs_in(config: Any) -> Iterator[Any]:
             yield from configs_in(part)
 
 
+@contextmanager
+def without_weights() -> Iterator[None]:
+    """Even on the meta device, drawing linear layers' random weights takes much of the time."""
+    with torch.device("meta"), patch.object(torch.nn.Linear, "reset_parameters", lambda _: None):
+        yield
+
+
 def skeleton(
     model_type: str,
     model_class: Any = None,
@@ -74,7 +82,7 @@ def skeleton(
     """The model on the meta device, or None if its config does not build one."""
     offline = patch("huggingface_hub.constants.HF_HUB_OFFLINE", True)  # Some configs name others.
     try:
-        with offline, warnings.catch_warnings(action="ignore"), torch.device("meta"):
+        with offline, warnings.catch_warnings(action="ignore"), without_weights():
             settings = copy.deepcopy(settings or _SETTINGS.get(model_type, {}))
             config = transformers.AutoConfig.for_model(model_type, **settings)
             for part in configs_in(config):

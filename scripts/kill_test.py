@@ -114,6 +114,12 @@ def state_after_kill(found: Digests, whole_models: list[Digests]) -> str:
     return "writing" if ".fp8conv-work/started.json" in found else "before or after"
 
 
+def _needs_more(states: Counter[str], kills: int) -> bool:
+    """On a busy machine many kills miss their phase, so more follow, up to a limit."""
+    has_missed = min(states["writing"], states["publishing"]) < kills // 5
+    return states.total() < (10 * kills if has_missed else kills)
+
+
 def run(scratch: Path, out: Place, kills: int, seed: int) -> Counter[str]:
     """How many kills landed in each phase."""
     source, old, rng = scratch / "source", scratch / "old", random.Random(seed)
@@ -133,12 +139,12 @@ def run(scratch: Path, out: Place, kills: int, seed: int) -> Counter[str]:
         clean.append((arguments, convert(arguments), digests(out)))
 
     states: Counter[str] = Counter()
-    while states.total() < kills:
+    while _needs_more(states, kills):
         arguments, seconds, expected = rng.choice(clean)
         out.reset(old if "--overwrite" in arguments else None)
         whole_models = [expected, digests(out)]
-        for _ in range(min(rng.choice([1, 1, 2]), kills - states.total())):  # Reruns die too.
-            phase = states.total() % 2
+        for _ in range(rng.choice([1, 1, 2])):  # Reruns die too.
+            phase = int(states["publishing"] < states["writing"])
             convert(arguments, Kill(phase, rng.uniform(0, seconds[phase])))
             time.sleep(0.05)  # A request that was under way may still arrive.
             states[state_after_kill(digests(out), whole_models)] += 1

@@ -14,8 +14,14 @@ from pathlib import Path
 from typing import Any
 
 import diffusers
-import torch
-from architectures import classes_of, headers_of, saved_config, saved_tensors, skeleton
+from architectures import (
+    classes_of,
+    headers_of,
+    saved_config,
+    saved_tensors,
+    skeleton,
+    without_weights,
+)
 from transformers.models.auto import modeling_auto
 
 from fp8conv import InputError
@@ -74,7 +80,7 @@ def denoiser_skeletons() -> Iterator[Any]:
     for name in dir(diffusers.models):
         if any(word in name for word in ("Transformer", "UNet", "DiT")) and "Vae" not in name:
             model = None
-            with contextlib.suppress(Exception), torch.device("meta"):
+            with contextlib.suppress(Exception), without_weights():
                 model = getattr(diffusers, name)()
             if model is not None:
                 yield model

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from bench import servers
 from hypothesis import HealthCheck, settings
 
 from fp8conv import _native
@@ -69,3 +70,10 @@ def hub_model():
 @pytest.fixture(scope="session")
 def smollm(hub_model):
     return hub_model("HuggingFaceTB/SmolLM2-135M-Instruct")
+
+
+@pytest.fixture(scope="session")
+def port(tmp_path_factory):
+    """Of an S3 server, which is slow to start. Its tests are in the xdist group `s3`."""
+    with servers.s3_server(tmp_path_factory.mktemp("s3")) as port:
+        yield port

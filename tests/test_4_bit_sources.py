@@ -34,6 +34,7 @@ def compress(source, out, preset, **changes):
     from llmcompressor import model_free_ptq
 
     scheme = preset_name_to_scheme(preset, ["Linear"])
+    changes = {"observer": "memoryless_minmax"} | changes  # Its default, a search, is slow.
     scheme.weights = scheme.weights.model_copy(update=changes)
     model_free_ptq(source, out, scheme=scheme, ignore=IGNORE, device="cpu")
     return out

@@ -28,12 +28,6 @@ SMALL = {"max_shard_size": "300kB"}
 pytestmark = pytest.mark.xdist_group("s3")
 
 
-@pytest.fixture(scope="module")
-def port(tmp_path_factory):
-    with servers.s3_server(tmp_path_factory.mktemp("s3")) as port:
-        yield port
-
-
 class Bucket:
     """A fresh prefix. The tests reach it through boto3, and fp8conv through the proxy."""
 
@@ -262,7 +256,8 @@ def test_signatures_and_secrets_reach_no_output(tmp_path, bucket, source, monkey
         assert not any(secret in text for text in texts)
 
 
-def test_kills_at_random_moments(tmp_path, bucket):
+def test_kills_at_random_moments(tmp_path, bucket, port, monkeypatch):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://{servers.HOST}:{port}")  # It needs no proxy.
     landed = kill_test.run(tmp_path, kill_test.Prefix(bucket.prefix), kills=10, seed=1)
     assert landed["writing"] >= 2 and landed["publishing"] >= 2, landed
 

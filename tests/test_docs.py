@@ -12,10 +12,12 @@ from adapters import TIED, Trained
 from bench import servers
 from checkpoints import random_tensors
 from safetensors.torch import save_file
-from test_cloud import Bucket, port  # noqa: F401
+from test_cloud import Bucket
 from tiny_models import MODELS, SAMPLE, save_tiny
 
 import fp8conv
+from fp8conv.dialects import TARGETS
+from fp8conv.recipes.recipe import load_recipe
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -62,7 +64,9 @@ def test_examples_run(page, tmp_path, smollm, monkeypatch, request):
     for i, (kind, text) in enumerate(blocks(page)):
         if kind == "yaml":
             Path("example.yaml").write_text(text)
-            assert fp8conv.quantize("model", f"example-{i}", "example.yaml").quantized
+            recipe = load_recipe("example.yaml", TARGETS)
+            sample = "sample.txt" if recipe.fit or recipe.needs_statistics else None
+            assert fp8conv.quantize("model", f"example-{i}", "example.yaml", text=sample).quantized
         elif kind == "python":
             exec(text, {})
         else:  # The set-up and the tests themselves have run by now.

@@ -258,13 +258,18 @@ def test_raw_output_is_not_read_without_its_manifest(tmp_path):
 
 @pytest.mark.parametrize("smoothed", [False, True])
 def test_sound_gptq_and_smoothquant_output_is_judged_by_its_method(
-    tmp_path, three_layers, smollm, smoothed
+    tmp_path, three_layers, smollm, smoothed, monkeypatch
 ):
     from compressed_tensors.quantization import preset_name_to_scheme
     from llmcompressor import oneshot
     from llmcompressor.modifiers.quantization import GPTQModifier
     from llmcompressor.modifiers.transform.smoothquant import SmoothQuantModifier
 
+    def linear_in_float32(x, weight, bias):  # Many CPUs are very slow to multiply in bf16.
+        assert bias is None
+        return (x.float() @ weight.float().T).to(x.dtype)
+
+    monkeypatch.setattr(torch.nn.functional, "linear", linear_in_float32)
     tokens = torch.randint(1000, (8, 256), generator=torch.Generator().manual_seed(0))
     data = torch.utils.data.DataLoader([{"input_ids": row} for row in tokens])
     model = transformers.AutoModelForCausalLM.from_pretrained(three_layers)
