@@ -25,6 +25,7 @@ from fp8conv.output.destination import Destination
 from fp8conv.output.writing import Writing, require_usable
 from fp8conv.plan.conversion import Conversion
 from fp8conv.plan.dequantize import plan_dequantize
+from fp8conv.plan.dry_run import take_entries
 from fp8conv.plan.plan import Plan
 from fp8conv.plan.quantize import plan_quantize
 from fp8conv.recipes.recipe import (
@@ -191,8 +192,7 @@ def _convert(
     start, place = time.monotonic(), Destination(destination, options.get("sync", True))
     if options.get("dry_run"):
         with paused_collector():
-            plan = planner(place)
-            return _summary(plan, place, plan.planned_manifest(), "planned", start)
+            return _dry_run(planner(place), place, start)
 
     device, workers, ray = options.get("device", "auto"), options.get("workers"), options.get("ray")
     with open_executor(device, workers, ray) as executor:  # A GPU starts while the plan is made.
@@ -222,6 +222,14 @@ def _convert(
         if not writing.up_to_date:
             summary.device = devices_used(model_device, executor.describe())
         return summary
+
+
+def _dry_run(plan: Plan, place: Destination, start: float) -> Summary:
+    manifest = plan.manifest(fingerprint="", files={}, tensors={})
+    summary = _summary(plan, place, manifest, "planned", start)
+    summary.tensors = take_entries(plan)
+    summary.seconds = round(time.monotonic() - start, 3)
+    return summary
 
 
 def _require_min_sqnr(summary: Summary, min_sqnr: float) -> None:

@@ -155,31 +155,6 @@ class Plan:
             fit=item.fit,
         )
 
-    def planned_manifest(self) -> Manifest:
-        """The manifest without checksums and error figures, for a dry run."""
-        entries: dict[str, Entry] = {}
-        for shard in self.shards:
-            lent: dict[int, tuple[Entry, list[tuple[str, StoredTensor]]]] = {}
-            for job in shard.jobs:
-                if not job.borrows_items:
-                    entries |= {item.name: self.entry(shard, job, item, {}) for item in job.items}
-                    continue
-                if id(job.items) not in lent:
-                    lent[id(job.items)] = self._entry_to_lend(shard, job.items[0])
-                (example, leaves), name = lent[id(job.items)], job.sources[0].name
-                stem, stored = name.removesuffix("weight"), {}
-                for leaf, tensor in leaves:
-                    stored[name if leaf == "weight" else stem + leaf] = tensor
-                entries[name] = Entry(example.shape, stored, example.scheme)
-        return self.manifest(fingerprint="", files={}, tensors=entries)
-
-    def _entry_to_lend(
-        self, shard: Shard, item: Item
-    ) -> tuple[Entry, list[tuple[str, StoredTensor]]]:
-        """The item's entry, and its tensors by the ends of their names."""
-        entry, stem = self.entry(shard, Job((), ()), item, {}), item.name.removesuffix("weight")
-        return entry, [(name.removeprefix(stem), each) for name, each in entry.stored.items()]
-
     def manifest(
         self, fingerprint: str, files: dict[str, FileRecord], tensors: dict[str, Entry]
     ) -> Manifest:
