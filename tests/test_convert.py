@@ -490,6 +490,12 @@ def test_the_summary_names_a_gpu_that_ran_only_the_model():
     )
 
 
+def test_a_dry_run_to_one_file_lists_every_tensor(tmp_path):
+    arguments = save(tmp_path / "in"), tmp_path / "out.safetensors", "mxfp8-swizzled"
+    planned = fp8conv.quantize(*arguments, dry_run=True)
+    assert list(planned.tensors) == list(fp8conv.quantize(*arguments).tensors) != []
+
+
 @pytest.mark.parametrize("recipe", ["fp8-block", "mxfp8", "int8-weight-only", "fp8-tensor"])
 def test_a_dry_run_of_many_experts_foresees_the_manifest(tmp_path, recipe):
     source, options = save(tmp_path / "in", config=MOE), {"max_shard_size": "150kB"}

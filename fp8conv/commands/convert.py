@@ -227,7 +227,7 @@ def _convert(
 def _dry_run(plan: Plan, place: Destination, start: float) -> Summary:
     manifest = plan.manifest(fingerprint="", files={}, tensors={})
     summary = _summary(plan, place, manifest, "planned", start)
-    summary.tensors = take_entries(plan)
+    summary.tensors = take_entries(plan)  # It comes last, as the summary counts the plan's jobs.
     summary.seconds = round(time.monotonic() - start, 3)
     return summary
 

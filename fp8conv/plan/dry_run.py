@@ -11,7 +11,7 @@ _Example = tuple[Entry, list[tuple[str, StoredTensor]]]
 def take_entries(plan: Plan) -> dict[str, Entry]:
     """This empties the plan of its jobs, so that the entries can reuse their memory."""
     entries: dict[str, Entry] = {}
-    plan.conversion.jobs.clear()
+    plan.conversion.jobs = []  # A single file's shard shares the old list.
     for shard in plan.shards:
         _add_entries(plan, shard, entries)
         shard.jobs.clear()
