@@ -77,3 +77,9 @@ def port(tmp_path_factory):
     """Of an S3 server, which is slow to start. Its tests are in the xdist group `s3`."""
     with servers.s3_server(tmp_path_factory.mktemp("s3")) as port:
         yield port
+
+
+@pytest.fixture
+def s3_environment(port, monkeypatch):
+    for key, value in servers.environment(port).items():
+        monkeypatch.setenv(key, value)

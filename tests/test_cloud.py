@@ -62,9 +62,7 @@ class Bucket:
 
 
 @pytest.fixture
-def bucket(port, monkeypatch):
-    for key, value in servers.environment(port).items():
-        monkeypatch.setenv(key, value)
+def bucket(port, s3_environment, monkeypatch):
     bucket = Bucket(port)
     monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://{servers.HOST}:{bucket.proxy.port}")
     yield bucket
@@ -256,9 +254,8 @@ def test_signatures_and_secrets_reach_no_output(tmp_path, bucket, source, monkey
         assert not any(secret in text for text in texts)
 
 
-def test_kills_at_random_moments(tmp_path, bucket, port, monkeypatch):
-    monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://{servers.HOST}:{port}")  # It needs no proxy.
-    landed = kill_test.run(tmp_path, kill_test.Prefix(bucket.prefix), kills=10, seed=1)
+def test_kills_at_random_moments(tmp_path, s3_environment):
+    landed = kill_test.run(tmp_path, kill_test.Prefix("killed"), kills=10, seed=1)
     assert landed["writing"] >= 2 and landed["publishing"] >= 2, landed
 
 

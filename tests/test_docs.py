@@ -9,7 +9,6 @@ from pathlib import Path
 
 import pytest
 from adapters import TIED, Trained
-from bench import servers
 from checkpoints import random_tensors
 from safetensors.torch import save_file
 from test_cloud import Bucket
@@ -54,8 +53,7 @@ def test_examples_run(page, tmp_path, smollm, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
     if "s3://" in "".join(text for _, text in blocks(page)):
-        for key, value in servers.environment(request.getfixturevalue("port")).items():
-            monkeypatch.setenv(key, value)
+        request.getfixturevalue("s3_environment")
         bucket = Bucket(request.getfixturevalue("port"))
         bucket.prefix = "bf16"
         bucket.upload(model, "llama")
@@ -64,8 +62,7 @@ def test_examples_run(page, tmp_path, smollm, monkeypatch, request):
     for i, (kind, text) in enumerate(blocks(page)):
         if kind == "yaml":
             Path("example.yaml").write_text(text)
-            recipe = load_recipe("example.yaml", TARGETS)
-            sample = "sample.txt" if recipe.fit or recipe.needs_statistics else None
+            sample = "sample.txt" if load_recipe("example.yaml", TARGETS).takes_text else None
             assert fp8conv.quantize("model", f"example-{i}", "example.yaml", text=sample).quantized
         elif kind == "python":
             exec(text, {})

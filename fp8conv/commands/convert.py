@@ -80,7 +80,7 @@ def quantize(
     loaded = _with_options(DEFAULT_RECIPE if recipe is None else recipe, target, fit)
     require_number(min_sqnr)
     data = TextOptions.checked(text, tokens, seed)
-    if data != TextOptions() and not (loaded.fit or loaded.needs_statistics):
+    if data != TextOptions() and not loaded.takes_text:
         raise InputError(
             "--text, --tokens and --seed are for --fit, and for recipes with activations: static "
             "or kv_cache: fp8"

@@ -142,6 +142,10 @@ class Recipe(Struct, frozen=True, forbid_unknown_fields=True):
         """Whether the model must be run on text before it can be converted."""
         return self.measures_activations or self.kv_cache == "fp8"
 
+    @property
+    def takes_text(self) -> bool:
+        return bool(self.fit) or self.needs_statistics
+
 
 def built_in_recipes() -> dict[str, Path]:
     return {path.stem: path for path in sorted(_BUILT_IN.glob("*.yaml"), key=lambda p: p.stem)}
