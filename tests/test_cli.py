@@ -17,6 +17,7 @@ from tensors import weights
 
 import fp8conv
 from fp8conv.cli import progress
+from fp8conv.cli.app import app
 from fp8conv.commands.inspect import describe_entries
 from fp8conv.commands.report import heat_maps
 from fp8conv.plan.layout import parse_size
@@ -59,6 +60,21 @@ def test_each_command_prints_one_json_document(folder):
         read_json(folder / "out/fp8conv-manifest.json"),
         json.loads(run("schema", "manifest").stdout),
     )
+
+
+@pytest.mark.parametrize("name", ["quantize", "dequantize"])
+def test_a_command_waits_for_the_disk_unless_told_not_to(name):
+    def sync(*flags):
+        return app.commands[name].make_context(name, ["in", "out", *flags]).params["sync"]
+
+    assert (sync(), sync("--no-sync")) == (True, False)
+
+
+@pytest.mark.parametrize("command", ["", "quantise", "quantize in", "quantize in out --workers x"])
+def test_a_mistyped_command_gives_the_usage_and_status_2(command):
+    result = run(*command.split())
+    assert (result.returncode, result.stdout) == (2, "")
+    assert result.stderr.startswith("Usage: fp8conv")
 
 
 def test_a_dry_run_writes_nothing_and_quiet_prints_nothing(folder):
@@ -214,11 +230,11 @@ def test_a_terminal_gets_a_bar(folder, colour):
 
 def test_the_shell_completes_recipe_names():
     words = {
-        "_FP8CONV_COMPLETE": "complete_bash",
+        "_FP8CONV_COMPLETE": "bash_complete",
         "COMP_WORDS": "fp8conv quantize a b -r int",
         "COMP_CWORD": "5",
     }
-    assert run(env=os.environ | words).stdout.split() == ["int8", "int8-weight-only"]
+    assert run(env=os.environ | words).stdout.split() == ["plain,int8", "plain,int8-weight-only"]
 
 
 class Page(HTMLParser):

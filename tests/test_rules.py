@@ -5,7 +5,6 @@ import re
 
 import pytest
 import synthetic
-import typer
 from checkpoints import LLAMA, STACKED, load, quantization_config, run, save, snapshot
 from tiny_models import ids_file, relative_error, save_tiny
 
@@ -161,10 +160,10 @@ def test_activations_differ_only_where_engines_allow_it(tmp_path):
 
 @pytest.mark.parametrize("name", ["quantize", "dequantize", "verify", "inspect", "calibrate"])
 def test_python_takes_every_option_of_the_command(name):
-    wanted = {each.name for each in typer.main.get_command(app).commands[name].params}
+    wanted = {each.name for each in app.commands[name].params}
     taken = set(inspect.signature(getattr(fp8conv, name)).parameters)
     if "options" in taken:
-        taken |= Options.__annotations__.keys() | {"no_sync"}  # That is sync=False.
+        taken |= Options.__annotations__.keys()
     assert wanted - {"json", "quiet"} <= taken
 
 

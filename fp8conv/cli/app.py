@@ -1,18 +1,48 @@
-"""The commands and their options. Each imports what it needs, so that --help is quick."""
+"""The commands. Each imports what it needs, so that --help is quick."""
 
 import atexit
 import gc
 import os
 import sys
-import traceback
-from typing import Annotated, NoReturn
+from typing import Any, NoReturn
 
-import typer
+import click
 
+from fp8conv.cli import options
 from fp8conv.cli.session import INTERRUPTED, MACHINE_FAILED, finish, session, show
 
-app = typer.Typer(
-    help="""Convert safetensors checkpoints to FP8, INT8 or FP4, and verify the result.
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        """Help lists them as they are defined here, and not by the alphabet."""
+        return list(self.commands)
+
+
+def _recipe_names(context: click.Context, option: click.Parameter, typed: str) -> list[str]:
+    from fp8conv.recipes.recipe import built_in_recipes
+
+    return [name for name in built_in_recipes() if name.startswith(typed)]
+
+
+def _version(context: click.Context, option: click.Parameter, wanted: bool) -> None:
+    if wanted:
+        from fp8conv.cli.text import version_text
+
+        show(version_text())
+        context.exit()
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.option(
+    "--version",
+    is_flag=True,
+    is_eager=True,
+    expose_value=False,
+    callback=_version,
+    help="Show the version, CPU and GPUs.",
+)
+def app() -> None:
+    """Convert safetensors checkpoints to FP8, INT8 or FP4, and verify the result.
 
     \b
     Examples:
@@ -20,160 +50,49 @@ app = typer.Typer(
       fp8conv verify qwen-fp8 --source Qwen/Qwen3-8B
 
     Exit status: 0 done; 1 a check failed; 2 bad arguments, recipe or input; 3 the disk, GPU or
-    network failed; 130 interrupted.""",
-    no_args_is_help=True,
-    rich_markup_mode=None,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
+    network failed; 130 interrupted.
+    """
 
 
-def _recipe_names() -> list[str]:
-    from fp8conv.recipes.recipe import built_in_recipes
-
-    return list(built_in_recipes())
-
-
-_CHECKPOINT = (
-    "A folder, a .safetensors or torch file, a Hub model (owner/name) or a URL such as s3://..."
-)
-Source = Annotated[str, typer.Argument(metavar="SRC", help=_CHECKPOINT)]
-Checkpoint = Annotated[str, typer.Argument(metavar="PATH", help=_CHECKPOINT)]
-Destination = Annotated[
-    str, typer.Argument(metavar="DST", help="A new or empty folder, a .safetensors file or a URL.")
-]
-Adapter = Annotated[
-    str | None,
-    typer.Option(
-        metavar="PATH", help="Merge this PEFT LoRA into the source: a folder, a Hub id or a URL."
-    ),
-]
-Device = Annotated[
-    str, typer.Option("--device", metavar="DEVICE", help="auto, cpu, cuda or cuda:0,1.")
-]
-Workers = Annotated[
-    int | None, typer.Option(metavar="N", help="Threads; by default one per core, up to 16.")
-]
-ShardSize = Annotated[
-    str | None,
-    typer.Option(
-        metavar="SIZE",
-        help="Such as 2GB; by default a sixteenth of the output, within 512MB to 5GB.",
-    ),
-]
-NoSync = Annotated[
-    bool, typer.Option("--no-sync", help="Do not wait for the output to reach the disk.")
-]
-Overwrite = Annotated[
-    bool, typer.Option("--overwrite", help="Replace an output that fp8conv wrote there.")
-]
-DryRun = Annotated[bool, typer.Option("--dry-run", help="Print the plan and write nothing.")]
-Revision = Annotated[
-    str | None, typer.Option(metavar="REV", help="A Hub model's branch, tag or commit.")
-]
-Ray = Annotated[
-    str | None, typer.Option(metavar="ADDRESS", help="Run on this Ray cluster; 'local' starts one.")
-]
-MinSqnr = Annotated[
-    float | None, typer.Option(metavar="DB", help="Fail if any tensor's SQNR is lower.")
-]
-Report = Annotated[
-    str | None,
-    typer.Option(metavar="FILE.html", help="Also write a page with a heat map of the error."),
-]
-Include = Annotated[
-    list[str] | None,
-    typer.Option(metavar="GLOB", help="Also copy these files of the source. May be repeated."),
-]
-Exclude = Annotated[
-    list[str] | None,
-    typer.Option(metavar="GLOB", help="Do not copy these files of the source. May be repeated."),
-]
-Text = Annotated[
-    list[str] | None,
-    typer.Option(
-        metavar="FILE",
-        help="Text to run the model on: UTF-8, or JSON Lines with text, messages or input_ids. "
-        "May be repeated.",
-    ),
-]
-Tokens = Annotated[int | None, typer.Option(metavar="N", help="Run the model on so many tokens.")]
-Seed = Annotated[
-    int, typer.Option(metavar="N", help="For the text that the model writes if there is no --text.")
-]
-Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
-Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Print nothing but problems.")]
-
-
-def _version(wanted: bool) -> None:
-    if wanted:
-        from fp8conv.cli.text import version_text
-
-        show(version_text())
-        raise typer.Exit
-
-
-@app.callback()
-def _options(
-    version: Annotated[
-        bool,
-        typer.Option(
-            "--version", callback=_version, is_eager=True, help="Show the version, CPU and GPUs."
-        ),
-    ] = False,
-) -> None:
-    pass
-
-
-@app.command()
-def quantize(
-    source: Source,
-    destination: Destination,
-    recipe: Annotated[
-        str | None,
-        typer.Option(
-            "--recipe",
-            "-r",
+@app.command(
+    params=[
+        options.SOURCE,
+        options.DESTINATION,
+        click.Option(
+            ["--recipe", "-r"],
             metavar="RECIPE",
-            autocompletion=_recipe_names,
+            shell_complete=_recipe_names,
             help="A built-in name or a YAML file. The default is fp8-channel, or diffusers-fp8 "
             "for a diffusers model.",
         ),
-    ] = None,
-    target: Annotated[
-        str | None,
-        typer.Option(
+        click.Option(
+            ["--target"],
             metavar="NAME",
             help="Write this dialect instead of the recipe's, such as modelopt or raw.",
         ),
-    ] = None,
-    adapter: Adapter = None,
-    fit: Annotated[
-        bool,
-        typer.Option("--fit", help="Run the model, and choose the codes that keep its outputs."),
-    ] = False,
-    card: Annotated[
-        bool,
-        typer.Option("--card", help="Add the base model, recipe and figures to the model card."),
-    ] = False,
-    dry_run: DryRun = False,
-    min_sqnr: MinSqnr = None,
-    text: Text = None,
-    tokens: Tokens = None,
-    seed: Seed = 0,
-    device: Device = "auto",
-    workers: Workers = None,
-    max_shard_size: ShardSize = None,
-    include: Include = None,
-    exclude: Exclude = None,
-    no_sync: NoSync = False,
-    overwrite: Overwrite = False,
-    revision: Revision = None,
-    ray: Ray = None,
-    report: Report = None,
-    json: Json = False,
-    quiet: Quiet = False,
-) -> None:
+        options.ADAPTER,
+        click.Option(
+            ["--fit"],
+            is_flag=True,
+            help="Run the model, and choose the codes that keep its outputs.",
+        ),
+        click.Option(
+            ["--card"],
+            is_flag=True,
+            help="Add the base model, recipe and figures to the model card.",
+        ),
+        options.DRY_RUN,
+        options.MIN_SQNR,
+        options.TEXT,
+        options.TOKENS,
+        options.SEED,
+        *options.WRITING,
+        options.REPORT,
+        options.JSON,
+        options.QUIET,
+    ]
+)
+def quantize(json: bool, quiet: bool, **given: Any) -> None:
     """Quantize a checkpoint, or requantize one that is quantized.
 
     Run the same command again to resume after an interruption.
@@ -189,68 +108,48 @@ def quantize(
     with session(json, quiet) as progress:
         from fp8conv.commands.convert import quantize
 
-        summary = quantize(
-            source,
-            destination,
-            recipe,
-            target=target,
-            adapter=adapter,
-            fit=fit,
-            card=card,
-            report=report,
-            min_sqnr=min_sqnr,
-            text=text,
-            tokens=tokens,
-            seed=seed,
-            dry_run=dry_run,
-            device=device,
-            workers=workers,
-            max_shard_size=max_shard_size,
-            include=include or (),
-            exclude=exclude or (),
-            sync=not no_sync,
-            overwrite=overwrite,
-            revision=revision,
-            ray=ray,
-            progress=progress,
-        )
+        summary = quantize(**given, progress=progress)
     finish(summary, json, quiet)
 
 
-@app.command()
-def verify(
-    path: Checkpoint,
-    source: Annotated[
-        str | None, typer.Option(metavar="SRC", help="Compare each tensor with this original.")
-    ] = None,
-    adapter: Adapter = None,
-    min_sqnr: MinSqnr = None,
-    logits: Annotated[
-        bool,
-        typer.Option(
-            "--logits", help="Also run both models, compare their outputs and rank the layers."
+@app.command(
+    params=[
+        options.PATH,
+        click.Option(["--source"], metavar="SRC", help="Compare each tensor with this original."),
+        options.ADAPTER,
+        options.MIN_SQNR,
+        click.Option(
+            ["--logits"],
+            is_flag=True,
+            help="Also run both models, compare their outputs and rank the layers.",
         ),
-    ] = False,
-    text: Text = None,
-    tokens: Tokens = None,
-    max_kl: Annotated[
-        float | None, typer.Option(metavar="X", help="Fail above this KL divergence; default 0.1.")
-    ] = None,
-    min_top1: Annotated[
-        float | None, typer.Option(metavar="X", help="Fail below this agreement; default 0.5.")
-    ] = None,
-    max_perplexity_ratio: Annotated[
-        float | None,
-        typer.Option(metavar="X", help="Fail above this times the source's; default 1.15."),
-    ] = None,
-    device: Device = "auto",
-    workers: Workers = None,
-    revision: Revision = None,
-    ray: Ray = None,
-    report: Report = None,
-    json: Json = False,
-    quiet: Quiet = False,
-) -> None:
+        options.TEXT,
+        options.TOKENS,
+        click.Option(
+            ["--max-kl"],
+            type=float,
+            metavar="X",
+            help="Fail above this KL divergence; default 0.1.",
+        ),
+        click.Option(
+            ["--min-top1"], type=float, metavar="X", help="Fail below this agreement; default 0.5."
+        ),
+        click.Option(
+            ["--max-perplexity-ratio"],
+            type=float,
+            metavar="X",
+            help="Fail above this times the source's; default 1.15.",
+        ),
+        options.DEVICE,
+        options.WORKERS,
+        options.REVISION,
+        options.RAY,
+        options.REPORT,
+        options.JSON,
+        options.QUIET,
+    ]
+)
+def verify(json: bool, quiet: bool, **given: Any) -> None:
     """Check a quantized checkpoint, ours or not.
 
     \b
@@ -261,46 +160,25 @@ def verify(
     with session(json, quiet) as progress:
         from fp8conv.commands.verify import verify
 
-        verdict = verify(
-            path,
-            source,
-            min_sqnr=min_sqnr,
-            adapter=adapter,
-            report=report,
-            logits=logits,
-            text=text,
-            tokens=tokens,
-            max_kl=max_kl,
-            min_top1=min_top1,
-            max_perplexity_ratio=max_perplexity_ratio,
-            device=device,
-            workers=workers,
-            revision=revision,
-            ray=ray,
-            progress=progress,
-        )
+        verdict = verify(**given, progress=progress)
     finish(verdict, json, quiet and verdict.ok)
-    raise typer.Exit(0 if verdict.ok else 1)
+    sys.exit(0 if verdict.ok else 1)
 
 
-@app.command()
-def dequantize(
-    source: Source,
-    destination: Destination,
-    dtype: Annotated[str, typer.Option(metavar="TYPE", help="bf16, f16 or f32.")] = "bf16",
-    dry_run: DryRun = False,
-    device: Device = "auto",
-    workers: Workers = None,
-    max_shard_size: ShardSize = None,
-    include: Include = None,
-    exclude: Exclude = None,
-    no_sync: NoSync = False,
-    overwrite: Overwrite = False,
-    revision: Revision = None,
-    ray: Ray = None,
-    json: Json = False,
-    quiet: Quiet = False,
-) -> None:
+@app.command(
+    params=[
+        options.SOURCE,
+        options.DESTINATION,
+        click.Option(
+            ["--dtype"], default="bf16", show_default=True, metavar="TYPE", help="bf16, f16 or f32."
+        ),
+        options.DRY_RUN,
+        *options.WRITING,
+        options.JSON,
+        options.QUIET,
+    ]
+)
+def dequantize(json: bool, quiet: bool, **given: Any) -> None:
     """Turn a quantized checkpoint back into a plain one.
 
     \b
@@ -310,27 +188,12 @@ def dequantize(
     with session(json, quiet) as progress:
         from fp8conv.commands.convert import dequantize
 
-        summary = dequantize(
-            source,
-            destination,
-            dtype,
-            dry_run=dry_run,
-            device=device,
-            workers=workers,
-            max_shard_size=max_shard_size,
-            include=include or (),
-            exclude=exclude or (),
-            sync=not no_sync,
-            overwrite=overwrite,
-            revision=revision,
-            ray=ray,
-            progress=progress,
-        )
+        summary = dequantize(**given, progress=progress)
     finish(summary, json, quiet)
 
 
-@app.command()
-def inspect(path: Checkpoint, revision: Revision = None, json: Json = False) -> None:
+@app.command(params=[options.PATH, options.REVISION, options.JSON])
+def inspect(json: bool, **given: Any) -> None:
     """Show what a checkpoint holds, from its headers.
 
     \b
@@ -340,27 +203,34 @@ def inspect(path: Checkpoint, revision: Revision = None, json: Json = False) -> 
     with session(json, quiet=True):
         from fp8conv.commands.inspect import inspect
 
-        inspection = inspect(path, revision=revision)
+        inspection = inspect(**given)
     finish(inspection, json, quiet=False)
 
 
-@app.command()
-def calibrate(
-    source: Source,
-    output: Annotated[str, typer.Argument(metavar="OUT", help="The .safetensors file to write.")],
-    adapter: Adapter = None,
-    text: Text = None,
-    tokens: Tokens = None,
-    seed: Seed = 0,
-    dtype: Annotated[
-        str, typer.Option(metavar="TYPE", help="What activations become: e4m3 or int8.")
-    ] = "e4m3",
-    device: Device = "auto",
-    overwrite: Overwrite = False,
-    revision: Revision = None,
-    json: Json = False,
-    quiet: Quiet = False,
-) -> None:
+@app.command(
+    short_help="Measure the scales for static activations.",
+    params=[
+        options.SOURCE,
+        click.Argument(["output"], metavar="OUT", help="The .safetensors file to write."),
+        options.ADAPTER,
+        options.TEXT,
+        options.TOKENS,
+        options.SEED,
+        click.Option(
+            ["--dtype"],
+            default="e4m3",
+            show_default=True,
+            metavar="TYPE",
+            help="What activations become: e4m3 or int8.",
+        ),
+        options.DEVICE,
+        options.OVERWRITE,
+        options.REVISION,
+        options.JSON,
+        options.QUIET,
+    ],
+)
+def calibrate(json: bool, quiet: bool, **given: Any) -> None:
     """Measure activation scales, for a recipe's `activations: {static: OUT}`.
 
     \b
@@ -370,32 +240,20 @@ def calibrate(
     with session(json, quiet) as progress:
         from fp8conv.commands.calibrate import calibrate
 
-        calibration = calibrate(
-            source,
-            output,
-            text,
-            tokens=tokens,
-            seed=seed,
-            adapter=adapter,
-            dtype=dtype,
-            device=device,
-            overwrite=overwrite,
-            revision=revision,
-            progress=progress,
-        )
+        calibration = calibrate(**given, progress=progress)
     finish(calibration, json, quiet)
 
 
-@app.command()
-def recipes(
-    name: Annotated[
-        str | None,
-        typer.Argument(
-            metavar="[NAME]", autocompletion=_recipe_names, help="Print this one as YAML."
+@app.command(
+    short_help="List the built-in recipes, or print one.",
+    params=[
+        click.Argument(
+            ["name"], required=False, shell_complete=_recipe_names, help="Print this one as YAML."
         ),
-    ] = None,
-    json: Json = False,
-) -> None:
+        options.JSON,
+    ],
+)
+def recipes(name: str | None, json: bool) -> None:
     """List the built-in recipes, or print one to start your own from.
 
     \b
@@ -409,8 +267,8 @@ def recipes(
     show(text)
 
 
-@app.command()
-def schema(of: Annotated[str, typer.Argument(metavar="recipe|manifest")]) -> None:
+@app.command(params=[click.Argument(["of"], metavar="recipe|manifest")])
+def schema(of: str) -> None:
     """Print the JSON Schema of recipes or of manifests.
 
     \b
@@ -429,14 +287,19 @@ def main() -> None:
     gc.set_threshold(500_000)  # Plans have many small objects, and make almost no garbage.
     status = MACHINE_FAILED  # Unless the command gives one.
     atexit.register(lambda: _exit_now(status))  # It runs after any that libraries register later.
+    # For an interrupt or a fault, click and Python would exit with 1: that a check failed.
     try:
-        app(prog_name="fp8conv")  # It always raises.
+        app(prog_name="fp8conv", standalone_mode=False)
+        status = 0
     except SystemExit as leaving:
         status = leaving.code if isinstance(leaving.code, int) else 0
-    except Exception:  # Python would exit with 1, which means that a check failed.
-        traceback.print_exc()
-    except KeyboardInterrupt:
+    except click.UsageError as error:
+        status = error.exit_code
+        error.show()
+    except (click.Abort, KeyboardInterrupt):
         status = INTERRUPTED
+    except Exception as error:
+        sys.excepthook(type(error), error, error.__traceback__)
     if not {"transformers", "ray"} & sys.modules.keys():  # They have processes and files to tidy.
         _exit_now(status)
 

@@ -7,8 +7,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout, suppress
 from typing import Any, NoReturn
 
-import typer
-
 from fp8conv.cli.progress import ProgressDisplay
 from fp8conv.errors import CheckError, Fp8convError, MachineError, printable
 
@@ -25,7 +23,7 @@ def show(content: str | bytes) -> None:
     """Write a result to stdout, and end the command if it does not arrive."""
     if sys.stdout is None:
         _complain("cannot write the result, as stdout is closed; redirect it, or add --quiet")
-        raise typer.Exit(MACHINE_FAILED)
+        raise SystemExit(MACHINE_FAILED)
     if isinstance(content, str):
         content = content.encode(sys.stdout.encoding, "backslashreplace")
     try:
@@ -36,7 +34,7 @@ def show(content: str | bytes) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         if not isinstance(error, BrokenPipeError):  # A reader such as `head` has had enough.
             _complain(f"cannot write the result to stdout: {error.strerror}; the rest is done")
-        raise typer.Exit(MACHINE_FAILED) from None
+        raise SystemExit(MACHINE_FAILED) from None
 
 
 def _show_json(fields: dict[str, Any]) -> None:
@@ -53,7 +51,7 @@ def _fail(message: str, status: int, json: bool, result: Any = None) -> NoReturn
         fields = result_fields(result) if result else {}
         text = message.encode(errors="backslashreplace").decode()
         _show_json(fields | {"ok": False, "error": text, "exit_status": status})
-    raise typer.Exit(status)
+    raise SystemExit(status)
 
 
 @contextmanager

@@ -264,7 +264,7 @@ class Bench:
 
     def start_up(self) -> Iterator[Record]:
         """Commands that read headers alone, each beside its baseline."""
-        bare = self.median([sys.executable, "-c", "import typer"])
+        bare = self.median([sys.executable, "-c", "import click"])
         for arguments in (
             ["--help"],
             ["recipes"],
@@ -273,7 +273,7 @@ class Bench:
             yield {
                 "work": arguments[0],
                 "fp8conv": self.median(FP8CONV + arguments),
-                "import typer": bare,
+                "import click": bare,
             }
         big = self.model("headers-280k")
         parse = [sys.executable, "-c", _PARSE_HEADERS, *map(str, shards(big))]
