@@ -17,6 +17,7 @@ settings.load_profile("seeded")
 # The tests run side by side, so each takes one thread, as do the commands that they start.
 torch.set_num_threads(1)
 os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["TORCH_COMPILE_DISABLE"] = "1"  # Other tools would compile kernels for tiny models.
 gc.set_threshold(100_000)  # Searching the libraries' objects for garbage takes long.
 
 

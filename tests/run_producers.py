@@ -4,6 +4,7 @@ It has a process of its own because importing them patches transformers. Beside 
 NAME it writes NAME.pt, which has what the tool's own reader gives for each quantized weight.
 """
 
+import gc
 import sys
 from pathlib import Path
 
@@ -22,6 +23,7 @@ from tiny_models import save_tiny
 from torchao.prototype.mx_formats import MXDynamicActivationMXWeightConfig
 from torchao.prototype.safetensors.safetensors_support import flatten_tensor_state_dict
 
+gc.freeze()  # AutoRound keeps searching for garbage, which is slow among the libraries' objects.
 FOLDER = Path(sys.argv[1])
 DENSE = save_tiny("Qwen3ForCausalLM", FOLDER / "dense")
 EXPERTS = save_tiny("Qwen3MoeForCausalLM", FOLDER / "experts", save_original_format=False)
