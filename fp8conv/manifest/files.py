@@ -70,10 +70,12 @@ def read_manifest(file: File) -> Manifest:
 
 
 def _share_repeats(manifest: Manifest) -> None:
-    """Keep one copy of each shape and file name, as thousands of entries repeat them."""
+    """Keep one copy of each shape and name, as thousands of entries repeat them."""
     shapes: dict[tuple[int, ...], tuple[int, ...]] = {}
     for entry in manifest.tensors.values():
         force_setattr(entry, "shape", shapes.setdefault(entry.shape, entry.shape))
+        force_setattr(entry, "scheme", entry.scheme and sys.intern(entry.scheme))
         for stored in entry.stored.values():
             force_setattr(stored, "shape", shapes.setdefault(stored.shape, stored.shape))
             force_setattr(stored, "file", sys.intern(stored.file))
+            force_setattr(stored, "dtype", sys.intern(stored.dtype))

@@ -12,6 +12,7 @@ from fp8conv.storage.locate import SUFFIX
 FILES_WANTED = 16
 MIN_DEFAULT_BYTES, MAX_DEFAULT_BYTES = 512_000_000, 5_000_000_000
 MAX_JOBS = 10_000  # For each shard. It bounds the header, and the memory that an open shard needs.
+MAX_UNWRITTEN_JOBS = 1_000  # Shards that make no files can be many, and so hold less.
 
 _SIZE = re.compile(r"(?P<number>\d{1,15}(\.\d*)?)\s*(?P<prefix>([kmgt]i?)?)b?")
 _PREFIXES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
@@ -40,7 +41,7 @@ def numbered_shards(
         limit = min(max(sum(sizes) // FILES_WANTED, MIN_DEFAULT_BYTES), MAX_DEFAULT_BYTES)
     else:
         limit = parse_size(max_shard_size)
-    runs, shards = _runs(sizes, limit), []
+    runs, shards = _runs(sizes, limit, MAX_JOBS), []
     for number, run in enumerate(runs, 1):
         numbering = f"-{number:05}-of-{len(runs):05}" if len(runs) > 1 else ""
         name, size = f"{stem}{numbering}{SUFFIX}", sum(sizes[run])
@@ -50,7 +51,7 @@ def numbered_shards(
 
 def unwritten_shards(jobs: list[Job]) -> list[Shard]:
     """Jobs that make no file, in shards small enough to spread over a cluster."""
-    runs = _runs([job.source_bytes for job in jobs], MAX_DEFAULT_BYTES // 2)
+    runs = _runs([job.source_bytes for job in jobs], MAX_DEFAULT_BYTES // 2, MAX_UNWRITTEN_JOBS)
     return [Shard(jobs=jobs[run]) for run in runs]
 
 
@@ -73,11 +74,11 @@ def _output_sizes(jobs: list[Job]) -> list[int]:
     return [by_items[id(job.items)] for job in jobs]
 
 
-def _runs(sizes: list[int], limit: int) -> list[slice]:
+def _runs(sizes: list[int], limit: int, max_jobs: int) -> list[slice]:
     """Cut a list into runs whose sizes stay within the limit, unless one item alone exceeds it."""
     runs, start, total = [], 0, 0
     for index, size in enumerate(sizes):
-        is_full = total + size > limit or index - start >= MAX_JOBS
+        is_full = total + size > limit or index - start >= max_jobs
         if is_full and index > start:
             runs.append(slice(start, index))
             start, total = index, 0
