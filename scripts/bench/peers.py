@@ -1,22 +1,25 @@
 """The other tools, each as a whole process: peers.py quantize|dequantize SRC DST [SCHEME DEVICE].
 
-They run with their default settings, and with the ignore list that they need to be right.
+They run with their default settings, and with the ignore list that they need to be right. But they
+do not search for scales: for 4 bits, llm-compressor 0.16 would then take over ten times as long.
 """
 
 import sys
 
 IGNORE = ["lm_head", "re:.*embed_tokens", "re:.*mlp.gate$"]
+NO_SEARCH = "memoryless_minmax"
 
 
-def quantize(source: str, destination: str, scheme: str, device: str, observer: str = "") -> None:
+def quantize(
+    source: str, destination: str, scheme: str, device: str, observer: str = NO_SEARCH
+) -> None:
     from compressed_tensors.quantization import preset_name_to_scheme
     from llmcompressor import model_free_ptq
 
     chosen = preset_name_to_scheme("FP8_DYNAMIC" if scheme == "FP8_TENSOR" else scheme, ["Linear"])
     if scheme == "FP8_TENSOR":  # Its preset for this needs calibration.
         chosen.weights = preset_name_to_scheme("FP8", ["Linear"]).weights
-    if observer:
-        chosen.weights = chosen.weights.model_copy(update={"observer": observer})
+    chosen.weights = chosen.weights.model_copy(update={"observer": observer})
     model_free_ptq(source, destination, scheme=chosen, ignore=IGNORE, device=device)
 
 
