@@ -32,7 +32,7 @@ def main(model: str, tokens: str = "16384") -> None:
         for number, recipe in enumerate(["nvfp4", str(folder / "unsearched"), "mxfp4"]):
             fp8conv.quantize(model, folder / str(number), recipe, sync=False)
             report(Path(recipe).name, Path(model), folder / str(number), int(tokens))
-        for observer in (peers.NO_SEARCH, "memoryless_mse", "nvfp4_expanded_mse"):
+        for observer in ("memoryless_mse", peers.NO_SEARCH):  # The first is its default.
             out = folder / f"peer-{observer}"
             peers.quantize(model, str(out), "NVFP4A16", "cpu", observer)
             report(f"llm-compressor's NVFP4A16 {observer}", Path(model), out, int(tokens))
