@@ -18,6 +18,8 @@ settings.load_profile("seeded")
 torch.set_num_threads(1)
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["TORCH_COMPILE_DISABLE"] = "1"  # Other tools would compile kernels for tiny models.
+if hub_timeout := os.environ.get("HF_HUB_ETAG_TIMEOUT"):  # httpcore2 2.19 overflows past 24 days.
+    os.environ["HF_HUB_ETAG_TIMEOUT"] = str(min(int(hub_timeout), 24 * 3600))
 gc.set_threshold(100_000)  # Searching the libraries' objects for garbage takes long.
 
 
