@@ -196,6 +196,11 @@ struct Scales {
     factor = unit_factor(largest_scale);
   }
 
+  // Gives the scales of a row of `count` columns to so many rows, which lie end to end.
+  void repeat(int count, int rows) {
+    for (int row = 1; row < rows; ++row) memcpy(of + row * count, of, count * sizeof(float));
+  }
+
   template <Element E>
   void load(const Task task, int64_t top, int64_t col, int count) {
     const int64_t row = top / task.group_rows, group = col / task.group_cols;
@@ -276,7 +281,7 @@ void unpack(const uint8_t* __restrict bytes, uint8_t* __restrict codes, int coun
   }
 }
 
-// ---- One run of one row ----
+// ---- One run of values ----
 
 void add_errors(Report& report, float signal, float noise, uint32_t worst, float factor) {
   const double back = 1.0 / factor;
@@ -369,11 +374,15 @@ void encode(const Task& task, int64_t first, int64_t last) {
         scales.compute_nvfp4<D>(task, top, col, count);
       else
         scales.compute<D>(task, kMax, top, bottom, col, count);
-      for (int64_t row = top; task.codes && row < bottom; ++row) {
+      // Whole rows without padding lie end to end, so several narrow ones can make one run.
+      const int step = real == task.pitch ? int(lesser<int64_t>(bottom - top, kRun / real)) : 1;
+      scales.repeat(real, step);
+      for (int64_t row = top; task.codes && row < bottom; row += step) {
+        const int rows = int(lesser<int64_t>(step, bottom - row));
         uint8_t* codes = bits_of(E) == 4 ? unpacked : codes_at<E>(task, row, col);
-        run(values_at<D>(task, row, col), scales, codes, real, format, *task.report);
+        run(values_at<D>(task, row, col), scales, codes, rows * real, format, *task.report);
         memset(codes + real, format.code_offset, count - real);
-        if (bits_of(E) == 4) pack(unpacked, codes_at<E>(task, row, col), count, format);
+        if (bits_of(E) == 4) pack(unpacked, codes_at<E>(task, row, col), rows * count, format);
       }
     });
   });

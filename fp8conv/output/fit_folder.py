@@ -4,7 +4,6 @@ Nothing here waits for the disk. A file that a crash damaged fails its checksum,
 """
 
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import count, takewhile
 
 import msgspec
@@ -33,6 +32,8 @@ class FittedBlock(Struct):
 
 class FitFolder:
     def __init__(self, work: WorkFolder, store: WritableStore) -> None:
+        from concurrent.futures import Future, ThreadPoolExecutor  # Slow to import.
+
         self._work, self._store = work, store
         self._pool = ThreadPoolExecutor(1)
         self._writing: list[Future[None]] = []

@@ -190,7 +190,7 @@ class LocalStore(WritableStore):
             path.unlink(missing_ok=True)  # Never write through a link.
             fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
         # Small files are mostly records, and freeing reserved blocks can wait on a busy disk.
-        if size >= 4 << 20:
+        if size >= 16 << 20:
             _reserve(fd, 0, ctypes.c_int64(0), ctypes.c_int64(size))
         return _LocalSink(fd, self.describe(name), self.sync)
 
