@@ -12,7 +12,7 @@ import torch
 from checkpoints import SHAPELESS, load, quantization_config, recipe_file, save
 from safetensors.torch import save_file
 from tensors import assert_same_bytes, awkward, weights
-from tiny_models import ids_file, save_tiny
+from tiny_models import MODELS, ids_file, save_tiny
 
 import fp8conv
 from fp8conv import InputError, ops
@@ -60,7 +60,10 @@ def decoded_by_compressed_tensors(folder):
         ("W4A16", {"group_size": None, "strategy": "channel"}, "int4 row bf16"),
     ],
 )
-def test_llm_compressors_output(tmp_path, name, preset, changes, label, device, small_stripes):
+def test_llm_compressors_output(
+    tmp_path, name, preset, changes, label, device, small_stripes, monkeypatch
+):
+    monkeypatch.setitem(MODELS, name, MODELS[name] | {"num_hidden_layers": 1})
     source = save_tiny(name, tmp_path / "in")
     theirs = compress(source, tmp_path / "theirs", preset, **changes)
     ours, expected = decoded(theirs, "bf16", device), decoded_by_compressed_tensors(theirs)

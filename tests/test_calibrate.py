@@ -1,13 +1,11 @@
 """calibrate, and the static activation scales that it feeds."""
 
-import shutil
-
 import pytest
 import torch
 import transformers
 from checkpoints import load, quantization_config, recipe_file, run, save
 from safetensors.torch import save_file
-from tiny_models import MODELS, SAMPLE, save_tiny
+from tiny_models import SAMPLE, save_with_tokenizer
 
 import fp8conv
 from fp8conv import InputError
@@ -49,12 +47,8 @@ def test_smollm_with_static_scales_keeps_its_predictions(tmp_path, smollm):
 @pytest.mark.parametrize(
     "name", ["MixtralForCausalLM", "Llama4ForCausalLM", "Gemma3ForConditionalGeneration"]
 )
-def test_experts_and_renamed_layers_get_scales(tmp_path, smollm, name, monkeypatch):
-    fields = MODELS[name].get("text_config", MODELS[name])
-    monkeypatch.setitem(fields, "vocab_size", 49152)
-    source = save_tiny(name, tmp_path / "in")
-    for file in smollm.glob("tokenizer*"):
-        shutil.copy(file, source)
+def test_experts_and_renamed_layers_get_scales(tmp_path, smollm, name):
+    source = save_with_tokenizer(name, tmp_path / "in", smollm)
     fp8conv.calibrate(source, tmp_path / "s.safetensors", SAMPLE)
     recipe = recipe_file(
         tmp_path, scheme={"group": "tensor"}, activations={"static": "s.safetensors"}
@@ -89,12 +83,8 @@ def test_calibrate_never_replaces_another_file(tmp_path):
 
 
 @pytest.fixture
-def tiny(tmp_path, smollm, monkeypatch):
-    monkeypatch.setitem(MODELS["LlamaForCausalLM"], "vocab_size", 49152)
-    folder = save_tiny("LlamaForCausalLM", tmp_path / "in")
-    for file in smollm.glob("tokenizer*"):
-        shutil.copy(file, folder)
-    return folder
+def tiny(tmp_path, smollm):
+    return save_with_tokenizer("LlamaForCausalLM", tmp_path / "in", smollm)
 
 
 def test_each_layer_gets_the_scale_for_its_own_type(tmp_path, tiny):

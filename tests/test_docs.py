@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -12,7 +11,7 @@ from adapters import TIED, Trained
 from checkpoints import random_tensors
 from safetensors.torch import save_file
 from test_cloud import Bucket
-from tiny_models import MODELS, SAMPLE, save_tiny
+from tiny_models import SAMPLE, save_with_tokenizer
 
 import fp8conv
 from fp8conv.dialects import TARGETS
@@ -39,11 +38,8 @@ def blocks(page):
     ],
 )
 def test_examples_run(page, tmp_path, smollm, monkeypatch, request):
-    monkeypatch.setitem(MODELS["LlamaForCausalLM"], "vocab_size", 49152)
-    model = save_tiny("LlamaForCausalLM", tmp_path / "model")
-    for file in smollm.glob("tokenizer*"):
-        shutil.copy(file, model)
-    (tmp_path / "sample.txt").write_text(SAMPLE.read_text()[:3000])
+    model = save_with_tokenizer("LlamaForCausalLM", tmp_path / "model", smollm)
+    (tmp_path / "sample.txt").write_text(SAMPLE.read_text()[:1500])
     if "--adapter" in "".join(text for _, text in blocks(page)):
         Trained(tmp_path, TIED, model)
     save_file(

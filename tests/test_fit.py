@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shutil
 import signal
 import subprocess
 import time
@@ -13,7 +12,15 @@ import torch
 from checkpoints import COMMAND, flip_bit, load, read_json, recipe_file, run, snapshot
 from safetensors.torch import save_file
 from tensors import assert_same_bytes
-from tiny_models import MODELS, ids_file, load_whole, relative_error, save_tiny, token_rows
+from tiny_models import (
+    MODELS,
+    ids_file,
+    load_whole,
+    relative_error,
+    save_tiny,
+    save_with_tokenizer,
+    token_rows,
+)
 
 import fp8conv
 from fp8conv import InputError
@@ -331,11 +338,8 @@ def test_a_killed_command_resumes_and_says_what_it_did(tmp_path, monkeypatch):
     assert json.loads(whole.stdout)["fit"]["held_out_tokens"] == 256
 
 
-def test_the_text_itself_is_not_published(tmp_path, smollm, monkeypatch):
-    monkeypatch.setitem(MODELS[LLAMA], "vocab_size", 49152)
-    source = save_tiny(LLAMA, tmp_path / "in")
-    for file in smollm.glob("tokenizer*"):
-        shutil.copy(file, source)
+def test_the_text_itself_is_not_published(tmp_path, smollm):
+    source = save_with_tokenizer(LLAMA, tmp_path / "in", smollm)
     (tmp_path / "private.txt").write_text("The launch code is quartzsphinx. " * 40)
     assert fitted(source, tmp_path / "out", "int8", tmp_path / "private.txt").fit.seed is None
     manifest = (tmp_path / "out/fp8conv-manifest.json").read_text()

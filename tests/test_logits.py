@@ -1,7 +1,6 @@
 """verify --logits: its figures, its gates, its ranking of layers, and the text that it takes."""
 
 import json
-import shutil
 
 import pytest
 import torch
@@ -9,7 +8,15 @@ import transformers
 import yaml
 from checkpoints import load, read_json, recipe_file, run, write_json
 from safetensors.torch import save_file
-from tiny_models import ENCODER, MODELS, SAMPLE, ids_file, save_tiny, token_rows
+from tiny_models import (
+    ENCODER,
+    MODELS,
+    SAMPLE,
+    ids_file,
+    save_tiny,
+    save_with_tokenizer,
+    token_rows,
+)
 
 import fp8conv
 from fp8conv import InputError, MachineError
@@ -37,10 +44,8 @@ def measure(out, source, **options):
 
 
 def with_tokenizer(name, folder, smollm, monkeypatch, **fields):
-    monkeypatch.setitem(MODELS, name, MODELS.get(name, ENCODER) | {"vocab_size": 49152} | fields)
-    save_tiny(name, folder)
-    for file in smollm.glob("tokenizer*"):
-        shutil.copy(file, folder)
+    monkeypatch.setitem(MODELS, name, MODELS.get(name, ENCODER) | fields)
+    save_with_tokenizer(name, folder, smollm)
     settings = read_json(folder / "tokenizer_config.json") | {"mask_token": "<|im_end|>"}
     write_json(folder / "tokenizer_config.json", settings)
     return folder

@@ -2,6 +2,8 @@
 
 import copy
 import json
+import pickle
+from functools import lru_cache
 from pathlib import Path
 
 import torch
@@ -303,8 +305,17 @@ def default_recipe(name):
 
 
 def save_tiny(name, folder, dtype=torch.bfloat16, **options):
+    model = _random_model(name, pickle.dumps((MODELS | MORE_MODELS)[name]))
+    torch.manual_seed(0)  # What a test draws next must not depend on whether the model was cached.
+    copy.deepcopy(model).to(dtype).save_pretrained(folder, **options)
+    return folder
+
+
+@lru_cache(maxsize=8)
+def _random_model(name, pickled_settings):
+    """Drawing the weights takes longer than most tests, and many tests use the same model."""
     kind = getattr(transformers, name)
-    config = kind.config_class(**copy.deepcopy((MODELS | MORE_MODELS)[name]))
+    config = kind.config_class(**pickle.loads(pickled_settings))
     for part in configs_in(config):  # Large enough for the layers to decide the output.
         if hasattr(part, "initializer_range"):
             part.initializer_range = 0.04
@@ -313,8 +324,15 @@ def save_tiny(name, folder, dtype=torch.bfloat16, **options):
     for weight_name, weight in model.named_parameters():
         if name.startswith("Gemma4") and weight_name.endswith("q_norm.weight"):
             weight.data *= 0.1  # It does not scale its attention, which would magnify any error.
-    model.to(dtype).save_pretrained(folder, **options)
-    return folder
+    return model
+
+
+def save_with_tokenizer(name, folder, real_model):
+    """It has a real model's tokenizer, retrained to a tiny vocabulary so that logits are cheap."""
+    real = transformers.AutoTokenizer.from_pretrained(real_model)
+    tiny = real.train_new_from_iterator([SAMPLE.read_text()], TEXT["vocab_size"])
+    tiny.save_pretrained(folder)
+    return save_tiny(name, folder)
 
 
 def load_whole(name, folder):
