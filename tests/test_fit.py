@@ -38,6 +38,12 @@ def text(tmp_path):
 
 
 @pytest.fixture
+def short_text(tmp_path):
+    """For tests that compare bytes, and not how good a fit is."""
+    return ids_file(tmp_path, token_rows(24, 48))
+
+
+@pytest.fixture
 def source(tmp_path):
     return save_tiny(LLAMA, tmp_path / "in")
 
@@ -291,34 +297,35 @@ def interrupted_after_a_block(*arguments, **options):
         ("GptOssForCausalLM", {"scheme": {"dtype": "e2m1", "group": [1, 32], "scale": "e8m0"}}),
     ],
 )
-def test_a_fit_resumes_with_the_same_bytes(tmp_path, name, fields, text, device):
+def test_a_fit_resumes_with_the_same_bytes(tmp_path, name, fields, short_text, device):
     source, recipe = with_outliers(name, tmp_path / "in"), recipe_file(tmp_path, **fields)
-    whole = fitted(source, tmp_path / "whole", recipe, text, device=device)
-    interrupted_after_a_block(source, tmp_path / "out", recipe, text, device=device)
+    whole = fitted(source, tmp_path / "whole", recipe, short_text, device=device)
+    interrupted_after_a_block(source, tmp_path / "out", recipe, short_text, device=device)
     assert not (tmp_path / "out/config.json").exists()
-    resumed = fitted(source, tmp_path / "out", recipe, text, device=device)
+    resumed = fitted(source, tmp_path / "out", recipe, short_text, device=device)
     assert (whole.resumed_blocks, resumed.resumed_blocks) == (0, 1)
+    assert resumed.fit.fitted
     assert snapshot(tmp_path / "out", manifest=True) == snapshot(tmp_path / "whole", manifest=True)
 
 
 @pytest.mark.parametrize("changed", ["work", "model.embed_tokens", "model.layers.0.mlp.up_proj"])
-def test_a_block_is_fitted_again_if_it_or_its_source_changed(tmp_path, source, text, changed):
-    interrupted_after_a_block(source, out := tmp_path / "out", "nvfp4", text)
+def test_a_block_is_fitted_again_if_it_or_its_source_changed(tmp_path, source, short_text, changed):
+    interrupted_after_a_block(source, out := tmp_path / "out", "nvfp4", short_text)
     if changed == "work":
         (part,) = out.glob(".fp8conv-work/*.part")
         part.write_bytes(part.read_bytes()[::-1])
     else:
         flip_bit(source, f"{changed}.weight")
-    assert fitted(source, out, "nvfp4", text).resumed_blocks == 0
-    fitted(source, tmp_path / "whole", "nvfp4", text)
+    assert fitted(source, out, "nvfp4", short_text).resumed_blocks == 0
+    assert fitted(source, tmp_path / "whole", "nvfp4", short_text).fit.fitted
     assert snapshot(out) == snapshot(tmp_path / "whole")
 
 
-def test_an_unfinished_fit_is_not_thrown_away_for_another(tmp_path, source, text):
-    interrupted_after_a_block(source, tmp_path / "out", "nvfp4", text)
+def test_an_unfinished_fit_is_not_thrown_away_for_another(tmp_path, source, short_text):
+    interrupted_after_a_block(source, tmp_path / "out", "nvfp4", short_text)
     with pytest.raises(InputError, match="unfinished conversion"):
-        fitted(source, tmp_path / "out", "mxfp4", text)
-    assert fitted(source, tmp_path / "out", "mxfp4", text, overwrite=True).resumed_blocks == 0
+        fitted(source, tmp_path / "out", "mxfp4", short_text)
+    assert fitted(source, tmp_path / "out", "mxfp4", short_text, overwrite=True).resumed_blocks == 0
 
 
 def test_a_killed_command_resumes_and_says_what_it_did(tmp_path, monkeypatch):
