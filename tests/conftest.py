@@ -8,7 +8,7 @@ from bench import servers
 from hypothesis import HealthCheck, settings
 
 from fp8conv import _native
-from fp8conv.runtime import local, values
+from fp8conv.runtime import devices, local, values
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
@@ -21,6 +21,11 @@ os.environ["TORCH_COMPILE_DISABLE"] = "1"  # Other tools would compile kernels f
 if hub_timeout := os.environ.get("HF_HUB_ETAG_TIMEOUT"):  # httpcore2 2.19 overflows past 24 days.
     os.environ["HF_HUB_ETAG_TIMEOUT"] = str(min(int(hub_timeout), 24 * 3600))
 gc.set_threshold(100_000)  # Searching the libraries' objects for garbage takes long.
+
+
+def pytest_xdist_auto_num_workers():
+    """One more than there are cores, as some tests wait for servers or for the disk."""
+    return devices.cores() + 1
 
 
 def pytest_runtest_setup(item):

@@ -3,7 +3,7 @@
 import copy
 import json
 import pickle
-from functools import lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
 
 import torch
@@ -328,11 +328,15 @@ def _random_model(name, pickled_settings):
 
 
 def save_with_tokenizer(name, folder, real_model):
-    """It has a real model's tokenizer, retrained to a tiny vocabulary so that logits are cheap."""
-    real = transformers.AutoTokenizer.from_pretrained(real_model)
-    tiny = real.train_new_from_iterator([SAMPLE.read_text()], TEXT["vocab_size"])
-    tiny.save_pretrained(folder)
+    _tiny_tokenizer(real_model).save_pretrained(folder)
     return save_tiny(name, folder)
+
+
+@cache
+def _tiny_tokenizer(real_model):
+    """A real model's tokenizer, retrained to a tiny vocabulary so that logits are cheap."""
+    real = transformers.AutoTokenizer.from_pretrained(real_model)
+    return real.train_new_from_iterator([SAMPLE.read_text()], TEXT["vocab_size"])
 
 
 def load_whole(name, folder):
