@@ -35,7 +35,7 @@ if(FP8CONV_CUDA AND CMAKE_SYSTEM_NAME STREQUAL "Linux")
   include(csrc/cuda/toolkit.cmake)
   # The slowest files come first, and each compiles its GPU families side by side, so no core idles.
   add_library(gpu OBJECT csrc/cuda/encode_warp.cu csrc/cuda/decode.cu csrc/cuda/two_pass.cu
-                         csrc/cuda/encode_block.cu csrc/cuda/feedback.cu csrc/cuda/flat_fp4.cu
+                         csrc/cuda/encode_block.cu csrc/cuda/feedback.cu csrc/cuda/plain_fp4.cu
                          csrc/cuda/low_rank.cu csrc/cuda/backend.cu csrc/cuda/transpose.cu)
   target_compile_options(gpu PRIVATE --fmad=false --threads=0)
   set_target_properties(_native PROPERTIES CUDA_ARCHITECTURES OFF LINKER_LANGUAGE CXX)

@@ -68,8 +68,8 @@ class Gpu final : public Backend {
 
   void encode(const Task& task) override {
     launch([&] {
-      if (task.finds_scales() && !task.measure && !task.format.search && is_flat_fp4(task))
-        return encode_flat_fp4(task, stream_);
+      if (task.finds_scales() && !task.measure && !task.format.search && is_plain_fp4(task))
+        return encode_plain_fp4(task, stream_);
       if (task.finds_scales())
         return fits_warp(task) ? encode_warp(task, stream_) : encode_block(task, stream_);
       if (!task.codes) return;
@@ -86,7 +86,7 @@ class Gpu final : public Backend {
 
   void decode(const Task& task) override {
     launch([&] {
-      if (is_flat_fp4(task)) return decode_flat_fp4(task, stream_);
+      if (is_plain_fp4(task)) return decode_plain_fp4(task, stream_);
       cuda::decode(flattened(task), stream_);
     });
   }

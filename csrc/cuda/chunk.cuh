@@ -27,6 +27,10 @@ DEVICE T* offset(T* matrix, int row, int64_t pitch, int col) {
   return matrix + (int64_t(row) * int(pitch) + col);
 }
 
+// An unaligned chunk is waited for as soon as it is read. So a thread that reads several asks for
+// them all first.
+DEVICE void prefetch(const void* at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); }
+
 // N items of type T, moved 16 bytes at a time wherever the address and the matrix's edge allow.
 // Only the first `count` exist; the others read as zero.
 template <class T, int N>
@@ -75,38 +79,18 @@ struct Packed {
     store_aligned(static_cast<Packed*>(array) + index);
   }
 
-  // At an unaligned address, lanes whose chunks adjoin exchange bytes, so that each can still store
-  // a whole aligned vector.
   DEVICE void store(T* at, int count) const {
     if (whole(at, count)) return store_aligned(at);
-    int first = 0;
     if constexpr (kWords == kVector) {
-      const unsigned lanes = __activemask(), lane = threadIdx.x % 32;
-      const uintptr_t own = count >= N ? reinterpret_cast<uintptr_t>(at) : 0;
-      const bool previous_lane_is_active = lanes << 1 >> lane & 1;
-      const bool follows =
-          (__shfl_up_sync(lanes, own, 1) + kAlignment == own) & previous_lane_is_active;
-      const unsigned followers = __ballot_sync(lanes, follows);
-      uint32_t window[2 * kWords];
+      if (count >= N) return store_with_neighbours(reinterpret_cast<char*>(at), misalignment(at));
+      Packed rest = *this;
+#pragma unroll 1
+      for (int i = 0; i < count; ++i, rest.shift_in(0)) at[i] = rest.get(0);
+    } else {
 #pragma unroll
-      for (int w = 0; w < kWords; ++w) {
-        window[w] = __shfl_up_sync(lanes, words[w], 1);
-        window[kWords + w] = words[w];
-      }
-      const int head = kAlignment - misalignment(at);  // Bytes before the next aligned address.
-      if (follows) {
-        Packed joined;
-        joined.extract(window, head);
-        joined.store_aligned(reinterpret_cast<char*>(at) + head - kAlignment);
-        first = head / sizeof(T);
-      }
-      const bool next_lane_follows = followers >> lane & 2;
-      if (next_lane_follows) count = head / sizeof(T);
+      for (int i = 0; i < N; ++i)
+        if (i < count) at[i] = get(i);
     }
-    const unsigned wanted = (1u << max(0, min(count, N))) - 1 >> first << first;
-#pragma unroll
-    for (int i = 0; i < N; ++i)
-      if (wanted >> i & 1) at[i] = get(i);
   }
 
  private:
@@ -125,6 +109,42 @@ struct Packed {
       Vector vector;
       memcpy(&vector, words + i * kVector, sizeof vector);
       __stwb(static_cast<Vector*>(at) + i, vector);
+    }
+  }
+
+  // Lanes whose chunks adjoin form a run. Each takes the last bytes of the lane before it, and so
+  // can store an aligned vector. The first lane takes those of the last, which gives it the bytes
+  // of both ends of the run. The lanes share those out, as one lane would need a store for each.
+  DEVICE void store_with_neighbours(char* at, int skew) const {
+    const unsigned lanes = __activemask(), lane = threadIdx.x % 32;
+    const uintptr_t own = reinterpret_cast<uintptr_t>(at);
+    const bool previous_lane_is_active = lanes << 1 >> lane & 1;
+    const bool follows =
+        (__shfl_up_sync(lanes, own, 1) + kAlignment == own) & previous_lane_is_active;
+    const unsigned followers = __ballot_sync(lanes, follows);
+    const int before = __clz(~followers << (31 - lane));
+    const int after = __clz(__brev(~(followers >> lane >> 1)));
+
+    uint32_t window[2 * kWords];
+#pragma unroll
+    for (int w = 0; w < kWords; ++w) {
+      window[w] = __shfl_sync(lanes, words[w], follows ? lane - 1 : lane + after);
+      window[kWords + w] = words[w];
+    }
+    Packed joined;
+    joined.extract(window, kAlignment - skew);
+    if (follows) joined.store_aligned(at - skew);
+
+    uint32_t ends[4] = {};
+#pragma unroll
+    for (int w = 0; w < kWords; ++w) ends[w] = __shfl_sync(lanes, joined.words[w], lane - before);
+    const int length = before + 1 + after;
+#pragma unroll 1
+    for (int i = before; i < kAlignment; i += length) {
+      const bool is_high = kWords > 2 && i >= 8;
+      const uint32_t byte =
+          __byte_perm(is_high ? ends[2] : ends[0], is_high ? ends[3] : ends[1], i % 8);
+      at[(i < skew ? after + 1 : -before) * kAlignment + i - skew] = char(byte);
     }
   }
 
@@ -158,6 +178,14 @@ struct Values : Packed<typename FloatType<D>::Bits, N> {
 
   static DEVICE Bits* address(const Task& task, int row, int col) {
     return offset(static_cast<Bits*>(task.values), row, task.cols, col);
+  }
+
+  static DEVICE bool has_unaligned_rows(const Task& task) {
+    return unsigned(task.cols) % (16 / sizeof(Bits)) != 0 && task.rows > 1;
+  }
+
+  static DEVICE void ask_for(const Task& task, int row, int col) {
+    if (row < int(task.rows) && col < int(task.cols)) prefetch(address(task, row, col));
   }
 
   DEVICE void read(const Task& task, int row, int col) {

@@ -22,8 +22,16 @@ __global__ void __launch_bounds__(kThreads, 4)
       row[c] = row[c] * kChunks + c;
     }
     count[c] = row[c] < int(task.rows) ? min(8, int(task.cols) - col[c]) : 0;
-    codes[c].read(task, row[c], col[c], count[c]);
   }
+  constexpr int kCodesInByte = 8 / bits_of(E);
+  if (unsigned(task.pitch) % 8) {
+#pragma unroll
+    for (int c = 1; c < kChunks; ++c)
+      if (count[c])
+        prefetch(offset(task.codes, row[c], task.pitch / kCodesInByte, col[c] / kCodesInByte));
+  }
+#pragma unroll
+  for (int c = 0; c < kChunks; ++c) codes[c].read(task, row[c], col[c], count[c]);
   uint32_t stored[kChunks];  // All are asked for before any is used, so that the waits overlap.
 #pragma unroll
   for (int c = 0; kUniform && c < kChunks; ++c)

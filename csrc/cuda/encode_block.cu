@@ -29,6 +29,13 @@ __global__ void __launch_bounds__(2 * kThreads, kMeasure ? 2 : 3)
     const int chunks = min(int(task.group_rows), int(task.rows) - top) * per_row.divisor;
     const int width = min(int(task.group_cols), int(task.cols) - left);
 
+    if (Piece::has_unaligned_rows(task)) {
+#pragma unroll 1
+      for (int i = threadIdx.x; i < chunks; i += blockDim.x) {
+        const int down = per_row.quotient(i);
+        Piece::ask_for(task, top + down, left + (i - down * per_row.divisor) * 16);
+      }
+    }
 #pragma unroll 1
     for (int i = threadIdx.x; i < chunks * kPieces; i += blockDim.x) {
       const int down = per_row.quotient(i / kPieces),

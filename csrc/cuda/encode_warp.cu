@@ -72,10 +72,14 @@ DEVICE void for_each_chunk(const Task& task, const Chunks<16>& chunks, F&& f) {
     Values<D, 16> values[kChunks];
     int row[kChunks], col[kChunks];
 #pragma unroll
-    for (int i = 0; i < kChunks; ++i) {
+    for (int i = 0; i < kChunks; ++i)
       chunks.locate(first + i * kThreads + threadIdx.x, row[i], col[i]);
-      values[i].read(task, row[i], col[i]);
+    if (values->has_unaligned_rows(task)) {
+#pragma unroll
+      for (int i = 1; i < kChunks; ++i) values->ask_for(task, row[i], col[i]);
     }
+#pragma unroll
+    for (int i = 0; i < kChunks; ++i) values[i].read(task, row[i], col[i]);
 #pragma unroll
     for (int i = 0; i < kChunks; ++i) f(values[i], row[i], col[i]);
   }
@@ -127,6 +131,13 @@ __global__ void __launch_bounds__(kThreads, kMeasure ? 2 : 4)
     const int left = (index - tile_row * tiles_across.divisor) * kTileCols;
 
     Values<D, 16> values[kRounds];
+    if (values->has_unaligned_rows(along.task)) {
+#pragma unroll
+      for (int i = 1; i < kRounds; ++i) {
+        const int chunk = i * kThreads + threadIdx.x;
+        values->ask_for(along.task, top + chunk / kAcross, left + chunk % kAcross * 16);
+      }
+    }
 #pragma unroll
     for (int i = 0; i < kRounds; ++i) {
       const int chunk = i * kThreads + threadIdx.x;

@@ -75,9 +75,9 @@ void with_8_bit_types_and_measure(const Task& task, F&& f) {
 
 bool fits_warp(const Task& task);
 bool fits_block(const Task& task);
-bool is_flat_fp4(const Task& task);
-void encode_flat_fp4(const Task& task, cudaStream_t stream);
-void decode_flat_fp4(const Task& task, cudaStream_t stream);
+bool is_plain_fp4(const Task& task);
+void encode_plain_fp4(const Task& task, cudaStream_t stream);
+void decode_plain_fp4(const Task& task, cudaStream_t stream);
 void encode_warp(const Task& task, cudaStream_t stream);
 void encode_block(const Task& task, cudaStream_t stream);
 void encode_columns(const Task& task, cudaStream_t stream);

@@ -74,6 +74,10 @@ struct Tiles {
   static DEVICE void walk(const Task& task, const Tile& tile, int col, F&& f) {
     for (int row = tile.top + threadIdx.x / 32; row < tile.bottom; row += kWarps * kLoads) {
       Values<D, 8> values[kLoads];
+      if (values->has_unaligned_rows(task)) {
+#pragma unroll
+        for (int i = 1; i < kLoads; ++i) values->ask_for(task, row + i * kWarps, col);
+      }
 #pragma unroll
       for (int i = 0; i < kLoads; ++i)
         values[i].read(task, min(row + i * kWarps, tile.bottom - 1), col);
