@@ -291,7 +291,12 @@ void bind_backend(nb::module_& m) {
 
 void bind_queue(nb::module_& m) {
   nb::class_<Queue, Backend>(m, "Queue")
-      .def(nb::init<Backend&>(), nb::keep_alive<1, 2>(), "inner"_a)
+      .def(
+          "__init__",
+          [](Queue* q, Backend& inner, uintptr_t crc32) {
+            new (q) Queue(inner, reinterpret_cast<Queue::Crc32>(crc32));
+          },
+          nb::keep_alive<1, 2>(), "inner"_a, "crc32"_a)
       .def(
           "copy",
           [](Queue& q, uintptr_t to, uintptr_t from, int64_t bytes) {
@@ -317,7 +322,15 @@ void bind_queue(nb::module_& m) {
                              at<Report>(report));
           },
           "expected"_a, "expected_dtype"_a, "actual"_a, "actual_dtype"_a, "count"_a, "report"_a)
-      .def("wait", &Queue::wait, nb::call_guard<nb::gil_scoped_release>())
+      .def(
+          "checksum",
+          [](Queue& q, nb::handle data, bool is_result) {
+            if (!PyMemoryView_Check(data.ptr())) throw nb::type_error("data must be a memoryview");
+            const Py_buffer* buffer = PyMemoryView_GET_BUFFER(data.ptr());
+            q.checksum(buffer->buf, buffer->len, is_result);
+          },
+          nb::sig("def checksum(self, data: memoryview, is_result: bool, /) -> None"))
+      .def("run", &Queue::run, nb::call_guard<nb::gil_scoped_release>())
       .def("clear", &Queue::clear);
 }
 

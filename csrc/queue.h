@@ -1,4 +1,4 @@
-// A backend that only notes its calls, and makes them all in `wait`. A worker thread then
+// A backend that only notes its calls, and makes them all in `run`. A worker thread then
 // gives up Python's lock once for a whole batch: handing it over costs more than a small kernel.
 #pragma once
 
@@ -12,7 +12,9 @@ namespace fp8conv {
 
 class Queue final : public Backend {
  public:
-  explicit Queue(Backend& inner) : inner_(inner) {}
+  using Crc32 = uint32_t (*)(uint32_t start, const void* data, size_t bytes);
+
+  Queue(Backend& inner, Crc32 crc32) : inner_(inner), crc32_(crc32) {}
 
   bool queues() const override { return true; }
   bool one_pass(const Task& task) const override { return inner_.one_pass(task); }
@@ -59,7 +61,7 @@ class Queue final : public Backend {
     later(&Backend::transpose, in, out, rows, cols, pitch, dtype);
   }
 
-  // The next two run on the CPU and take host addresses, whatever the backend.
+  // The next three run on the CPU and take host addresses, whatever the backend.
   void copy_rows(void* to, const void* from, int64_t rows, int64_t width, int64_t source_pitch) {
     calls_.push_back([=] { fp8conv::copy_rows(to, from, rows, width, source_pitch); });
   }
@@ -71,21 +73,48 @@ class Queue final : public Backend {
     });
   }
 
-  void wait() override {
-    for (const auto& call : std::exchange(calls_, {})) call();
-    inner_.wait();
+  // A source is summed while a GPU works, and a result after that. On the CPU both are summed in
+  // their turn, when a kernel is about to read the same bytes or has just written them.
+  void checksum(const void* data, size_t bytes, bool is_result) {
+    Calls& calls = !inner_.queues() ? calls_ : is_result ? afterwards_ : meanwhile_;
+    calls.push_back([=, place = checksums_.size()] { checksums_[place] = crc32_(0, data, bytes); });
+    checksums_.push_back(0);
   }
 
-  void clear() { calls_.clear(); }
+  void wait() override {
+    make(calls_);
+    make(meanwhile_);
+    inner_.wait();
+    make(afterwards_);
+  }
+
+  // Makes the calls, and gives the checksums in the order in which they were asked for.
+  std::vector<uint32_t> run() {
+    wait();
+    return std::exchange(checksums_, {});
+  }
+
+  void clear() {
+    for (Calls* calls : {&calls_, &meanwhile_, &afterwards_}) calls->clear();
+    checksums_.clear();
+  }
 
  private:
+  using Calls = std::vector<std::function<void()>>;
+
+  static void make(Calls& calls) {
+    for (const auto& call : std::exchange(calls, {})) call();
+  }
+
   template <class Method, class... Arguments>
   void later(Method method, Arguments... arguments) {
     calls_.push_back([=] { (inner_.*method)(arguments...); });
   }
 
   Backend& inner_;
-  std::vector<std::function<void()>> calls_;
+  Crc32 crc32_;
+  Calls calls_, meanwhile_, afterwards_;
+  std::vector<uint32_t> checksums_;
 };
 
 }  // namespace fp8conv

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 import click
 
 from fp8conv.cli import options
+from fp8conv.cli.driver import wake_driver
 from fp8conv.cli.session import INTERRUPTED, MACHINE_FAILED, finish, session, show
 
 
@@ -106,6 +107,7 @@ def quantize(json: bool, quiet: bool, **given: Any) -> None:
       fp8conv quantize flux.safetensors flux-fp8.safetensors -r comfyui-fp8
     """
     with session(json, quiet) as progress:
+        wake_driver(given["device"], given["ray"])
         from fp8conv.commands.convert import quantize
 
         summary = quantize(**given, progress=progress)
@@ -158,6 +160,7 @@ def verify(json: bool, quiet: bool, **given: Any) -> None:
       fp8conv verify qwen-fp8 --source Qwen/Qwen3-8B --min-sqnr 30 --logits
     """
     with session(json, quiet) as progress:
+        wake_driver(given["device"], given["ray"])
         from fp8conv.commands.verify import verify
 
         verdict = verify(**given, progress=progress)
@@ -186,6 +189,7 @@ def dequantize(json: bool, quiet: bool, **given: Any) -> None:
       fp8conv dequantize deepseek-ai/DeepSeek-V3 deepseek-bf16
     """
     with session(json, quiet) as progress:
+        wake_driver(given["device"], given["ray"])
         from fp8conv.commands.convert import dequantize
 
         summary = dequantize(**given, progress=progress)

@@ -131,7 +131,7 @@ def _in_files(values: Values) -> tuple[InFile, ...]:
 
 def _copy(part: TensorRange, to: int, lane: Lane, checksums: Checksums) -> None:
     lane.backend.copy(to, lane.read(part, checksums), part.size)
-    lane.backend.wait()
+    lane.run()
 
 
 def _decode(values: InFile, rows: range, to: int, lane: Lane, checksums: Checksums) -> None:
@@ -141,7 +141,7 @@ def _decode(values: InFile, rows: range, to: int, lane: Lane, checksums: Checksu
     address = lane.new_report()
     read_rows(lane, values, rows, checksums, address, to)
     downloaded = lane.download(address, REPORT_BYTES)
-    lane.backend.wait()
+    lane.run()
     report = Report.unpack(downloaded)
     if report.flags:
         raise data_error(report, values.tensor.name, values.dtype)

@@ -121,7 +121,7 @@ def _load(
         item_bytes = BITS[values.dtype] // 8
         first, width = matrix.address + columns.start * item_bytes, len(columns) * item_bytes
         lane.backend.copy_rows(to, first, len(rows), width, source_pitch=values.row_bytes)
-    lane.backend.wait()
+    lane.run()
     found = Report.unpack(view(report, REPORT_BYTES))
     if found.flags:
         raise data_error(found, values.tensor.name, values.dtype)

@@ -25,7 +25,6 @@ class Stripe(ABC):
     band_bytes = 0
     needs: tuple[SharedWork, ...] = ()
     shares: object = None  # Stripes that have the same one go in one batch, which reads it once.
-    uses_kernels = True
     prefers_cpu = False
     requires_cpu = False
 
@@ -50,20 +49,18 @@ class Batch:
     def run(self, worker: Worker) -> list[Write]:
         """What to write. The bytes last until the worker's next batch."""
         stripes = self.stripes
-        prefers_cpu, requires_cpu, uses_kernels = True, False, False
+        prefers_cpu, requires_cpu = True, False
         for stripe in stripes:
             for work in stripe.needs:
                 work.finish(worker)
             prefers_cpu &= stripe.prefers_cpu
             requires_cpu |= stripe.requires_cpu
-            uses_kernels |= stripe.uses_kernels
         lane = worker.fresh_lane(on_cpu=prefers_cpu or requires_cpu)
         if len(stripes) > 1:
             lane.read_ahead([each for stripe in stripes for each in stripe.ranges() if each.size])
         for stripe in stripes:
             stripe.start(lane)
-        if uses_kernels:
-            lane.backend.wait()
+        lane.run()
         writes = []
         for stripe in stripes:
             writes += stripe.finish()

@@ -1,8 +1,12 @@
 """CRC-32s of tensors whose bytes arrive in pieces, in any order."""
 
-from zlib_ng.zlib_ng import crc32, crc32_combine
+import ctypes
 
-from fp8conv.storage.base import Bytes
+from zlib_ng import zlib_ng
+from zlib_ng.zlib_ng import crc32_combine
+
+# The address of zlib-ng's C function, which a lane's queue calls without taking Python's lock.
+CRC32_FUNCTION = ctypes.cast(ctypes.CDLL(zlib_ng.__file__).zng_crc32_z, ctypes.c_void_p).value or 0
 
 
 def shifted(crc: int, bytes_after: int) -> int:
@@ -20,8 +24,8 @@ class Checksums:
         # tensor and each place where a piece starts, this has the piece's end and its CRC.
         self._pieces: dict[tuple[str, int], tuple[int, int]] = {}
 
-    def add(self, name: str, data: Bytes, bytes_after: int) -> None:
-        self._pieces[name, bytes_after + len(data)] = bytes_after, crc32(data)
+    def add(self, name: str, size: int, bytes_after: int, crc: int) -> None:
+        self._pieces[name, bytes_after + size] = bytes_after, crc
 
     def totals(self) -> dict[str, int]:
         totals: dict[str, int] = {}

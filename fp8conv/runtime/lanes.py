@@ -4,6 +4,7 @@ import struct
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from operator import itemgetter
 
 from msgspec import Struct
@@ -13,7 +14,7 @@ from fp8conv._native import view
 from fp8conv.checkpoint.header import TensorRange
 from fp8conv.kernels.report import REPORT_BYTES
 from fp8conv.kernels.workspace import NATIVE_DTYPES, Matrix, new_matrix
-from fp8conv.runtime.checksums import Checksums
+from fp8conv.runtime.checksums import CRC32_FUNCTION, Checksums
 from fp8conv.runtime.memory import Arena, GpuMemory, Pages, PinnedPages
 from fp8conv.storage.base import Bytes, File
 
@@ -31,18 +32,18 @@ class _Span(Struct, gc=False):
 class Lane:
     """On the CPU, kernels use host memory as it is.
 
-    Addresses last until `reset`. No kernel or copy runs before `backend.wait()`.
+    Addresses last until `reset`. No kernel, copy or checksum runs before `run`.
     """
 
     def __init__(
         self, host: Arena, device: Arena | None = None, backend: _native.Backend | None = None
     ) -> None:
-        self.backend = _native.Queue(backend or _native.cpu_backend(1))
+        self.backend = _native.Queue(backend or _native.cpu_backend(1), CRC32_FUNCTION)
         self._host, self._device = host, device or host
         self._read_ahead: list[_Span] = []
-        self.loaded: dict[
-            int, Matrix
-        ] = {}  # Matrices that stripes share, by the id of their values.
+        self._awaiting_crcs: list[Callable[[int], object]] = []
+        # Matrices that stripes share, by the id of their values.
+        self.loaded: dict[int, Matrix] = {}
         self.host = host.take  # Gives memory to read into and `upload`.
         self.scratch = self._device.take  # Gives memory for kernels.
 
@@ -50,9 +51,21 @@ class Lane:
         """A CPU lane in the same host memory, for use between this one's batches."""
         return Lane(self._host)
 
+    def run(self) -> None:
+        """Do all that has been queued."""
+        receivers, self._awaiting_crcs = self._awaiting_crcs, []
+        for receive, crc in zip(receivers, self.backend.run(), strict=True):
+            receive(crc)
+
+    def checksum(self, data: memoryview, receive: Callable[[int], object], is_result: bool) -> None:
+        """`run` passes the CRC-32 of this host memory to `receive`. Kernels have yet to fill a
+        result."""
+        self.backend.checksum(data, is_result)
+        self._awaiting_crcs.append(receive)
+
     def reset(self) -> None:
         self.backend.clear()
-        self._read_ahead = []
+        self._read_ahead, self._awaiting_crcs = [], []
         self.loaded.clear()
         self._host.reset()
         self._device.reset()
@@ -82,7 +95,8 @@ class Lane:
         tensor, size = wanted.tensor, wanted.size
         address = self.fetch(tensor.file, tensor.offset + wanted.start, size, to)
         bytes_after = tensor.size + tensor.bytes_after - wanted.start - size
-        checksums.add(tensor.name, view(address, size), bytes_after)
+        receive = partial(checksums.add, tensor.name, size, bytes_after)
+        self.checksum(view(address, size), receive, is_result=False)
         return address
 
     def fetch(self, file: File, start: int, size: int, to: int = 0) -> int:
@@ -137,7 +151,8 @@ class CudaLane(Lane):
     def __init__(self, size: int, device: int) -> None:
         self._stream = _native.cuda_create_stream(device)
         backend = _native.cuda_backend(device, self._stream)
-        super().__init__(Arena(PinnedPages, size), Arena(GpuMemory, size), backend)
+        # The GPU also holds decoded or transposed values, and growing its memory takes long.
+        super().__init__(Arena(PinnedPages, size), Arena(GpuMemory, 2 * size), backend)
 
     def upload(self, host: int, size: int) -> int:
         address = self.scratch(size)
@@ -157,7 +172,7 @@ class CudaLane(Lane):
     def close(self) -> None:
         self.backend.clear()
         with suppress(_native.CudaError):
-            self.backend.wait()
+            self.backend.run()
             _native.cuda_destroy_stream(self._stream)
 
 

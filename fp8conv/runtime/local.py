@@ -54,7 +54,7 @@ class LocalExecutor(Executor):
         open_files = max(1, min(window_for(workers), weight_files))
 
         def open_worker(number: int, stop: threading.Event) -> Worker:
-            size = cutter.stripe_bytes * 8 // 5  # A stripe of bf16 values, its codes and scales.
+            size = 2 * cutter.stripe_bytes  # A full batch of bf16 values, its codes and scales.
             return Worker(size, partial(self._devices.lane, number), stop)
 
         runs = [ShardRun(shard, store, cutter, open_files) for shard in shards]

@@ -3,6 +3,7 @@
 import math
 import threading
 from abc import abstractmethod
+from functools import partial
 
 from msgspec import Struct
 
@@ -77,13 +78,13 @@ class MatrixStripe[Op](Stripe):
         if report.flags and self.stops_on_fault:
             dtype = self._writes[0].output.dtype if self._writes else work.section.values.dtype
             raise data_error(report, work.name, dtype)
-        for write in self._writes:
-            bytes_after = write.output.size - write.offset - len(write.data)
-            work.tally.written.add(write.output.name, write.data, bytes_after)
         return self._writes
 
     def _write(self, lane: Lane, output: Output, offset: int, address: int, size: int) -> None:
-        self._writes.append(Write(output, offset, lane.download(address, size)))
+        data, bytes_after = lane.download(address, size), output.size - offset - size
+        receive = partial(self._work.tally.written.add, output.name, size, bytes_after)
+        lane.checksum(data, receive, is_result=True)
+        self._writes.append(Write(output, offset, data))
 
     def _write_floats(self, lane: Lane, output: Output, values: Matrix) -> None:
         row = self._work.matrix * self._work.section.values.rows + self._rows.start

@@ -87,7 +87,7 @@ def _column_factors(values: Merged, lengths: Lengths) -> bytes:
         lane.reset()
         sums = new_matrix(lane, len(rows), values.cols, "F32")
         _add_update(lane, values, rows, Checksums(), sums, lane.new_report())
-        lane.backend.wait()
+        lane.run()
         array = np.frombuffer(view(sums.address, sums.size), np.float32).reshape(len(rows), -1)
         squares += np.square(array, dtype=np.float64).sum(axis=0)
     norms = np.where(squares == 0, np.inf, np.sqrt(squares)).astype(np.float32)

@@ -6,8 +6,6 @@ times as long as the kernel.
 
 from typing import ClassVar
 
-from zlib_ng.zlib_ng import crc32
-
 from fp8conv._native import view
 from fp8conv.checkpoint.header import TensorRange
 from fp8conv.kernels.codec import EncodeRequest, encode
@@ -39,7 +37,9 @@ class SmallJob(Stripe):
     def start(self, lane: Lane) -> None:
         operation, values, tensor = self._operation, self._values, self._values.tensor
         host = lane.fetch(tensor.file, tensor.offset, tensor.size)
-        self._read = {tensor.name: crc32(view(host, tensor.size))}
+        self._crcs: list[int] = []  # The source's, and then each output's.
+        receive = self._crcs.append
+        lane.checksum(view(host, tensor.size), receive, is_result=False)
         # The report and the parts lie together, and come back from a GPU in one copy.
         size = ALIGNMENT
         for output in operation.outputs.values():
@@ -52,21 +52,21 @@ class SmallJob(Stripe):
             address += output.size + -output.size % ALIGNMENT
         matrix = Matrix(lane.upload(host, tensor.size), values.rows, values.cols, values.dtype)
         encode(lane, EncodeRequest(matrix, operation.format, operation.method, parts, report))
-        self._made: memoryview | None = lane.download(report, size)
+        self._made = made = lane.download(report, size)
+        self._writes = []
+        for part, output in operation.outputs.items():
+            data = made[parts[part] - report :][: output.size]
+            lane.checksum(data, receive, is_result=True)
+            self._writes.append(Write(output, 0, data))
 
     def finish(self) -> list[Write]:
-        made, self._made = self._made, None
-        assert made
-        report = Report.unpack(made)
+        report, writes = Report.unpack(self._made), self._writes
         if report.flags:
             raise data_error(report, self._name, self._operation.outputs["codes"].dtype)
-        writes, written, start = [], {}, ALIGNMENT
-        for output in self._operation.outputs.values():
-            data = made[start : start + output.size]
-            written[output.name] = crc32(data)
-            writes.append(Write(output, 0, data))
-            start += output.size + -output.size % ALIGNMENT
-        self._result = JobResult(self._read, {}, written, [report])
+        read, *crcs = self._crcs
+        written = {write.output.name: crc for write, crc in zip(writes, crcs, strict=True)}
+        self._result = JobResult({self._values.tensor.name: read}, {}, written, [report])
+        del self._made, self._writes, self._crcs  # The job lives until its shard is finished.
         return writes
 
     def result(self, job: Job) -> JobResult:

@@ -1,5 +1,7 @@
 """The stripes of operations that take a tensor as bytes, whatever its shape."""
 
+from zlib_ng.zlib_ng import crc32
+
 from fp8conv._native import view
 from fp8conv.architectures.names import may_hold_infinity
 from fp8conv.checkpoint.header import Output, TensorRange
@@ -13,7 +15,7 @@ from fp8conv.runtime.tally import StripeReport, Tally
 
 
 class TensorStripe(Stripe):
-    uses_kernels, prefers_cpu = False, True
+    prefers_cpu = True
 
     def __init__(self, operation: TensorOperation, item: int, part: TensorRange, tally: Tally):
         self._operation, self._item, self._tally = operation, item, tally
@@ -43,7 +45,7 @@ class TensorStripe(Stripe):
 
 
 class PrecomputedStripe(Stripe):
-    uses_kernels, prefers_cpu = False, True
+    prefers_cpu = True
     progress_bytes = 0
 
     def __init__(self, output: Output, part: TensorRange, tally: Tally) -> None:
@@ -63,7 +65,7 @@ class PrecomputedStripe(Stripe):
 
 
 class ConstantStripe(Stripe):
-    uses_kernels, prefers_cpu = False, True
+    prefers_cpu = True
     progress_bytes = buffer_bytes = 0
 
     def __init__(self, operation: Constant, tally: Tally) -> None:
@@ -79,5 +81,5 @@ class ConstantStripe(Stripe):
         data, name = self._operation.data, self._operation.output.name
         if not isinstance(data, bytes):
             data = data.read()
-        self._tally.written.add(name, data, bytes_after=0)
+        self._tally.written.add(name, len(data), bytes_after=0, crc=crc32(data))
         return [Write(self._operation.output, 0, data)]
