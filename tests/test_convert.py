@@ -397,9 +397,12 @@ def test_a_value_that_overflows_f16_is_an_error(tmp_path, device):
     assert not (tmp_path / "back").exists()
 
 
-def test_the_manifests_checksums_are_plain_crc32(tmp_path, small_stripes):
+@pytest.mark.parametrize("is_cut", [False, True])
+def test_the_manifests_checksums_are_plain_crc32(tmp_path, request, device, is_cut):
+    if is_cut:
+        request.getfixturevalue("small_stripes")
     source, out = save(tmp_path / "in"), tmp_path / "out"
-    fp8conv.quantize(source, out, "mxfp8", max_shard_size="300kB")
+    fp8conv.quantize(source, out, "mxfp8", max_shard_size="300kB", device=device)
     manifest, written, originals = read_json(out / "fp8conv-manifest.json"), load(out), load(source)
     files = {
         name: {"size": len(data), "crc32": zlib.crc32(data)} for name, data in snapshot(out).items()
