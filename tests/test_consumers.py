@@ -1,11 +1,7 @@
 """Each family's output, loaded as the manual's reader would: in the dtype that it was saved in, and
-with default arguments. The last test repeats the others with more releases of transformers."""
+with default arguments. scripts/test-releases repeats this with other releases of transformers."""
 
-import os
 import re
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -129,24 +125,3 @@ def test_a_cross_encoder_ranks(tmp_path, hub_model):
     before, after = (CrossEncoder(str(f)).predict(pairs) for f in (source, tmp_path / "out"))
     assert 0 < abs(before - after).max() < 1
     assert before.argsort().tolist() == after.argsort().tolist()
-
-
-@pytest.mark.parametrize("release", ["oldest", "newest"])
-def test_with_another_release_of_transformers(release):
-    folder = Path(sys.prefix, f"transformers-{release}")
-    if not folder.exists():
-        pytest.skip("scripts/test installs the other releases")
-    if (folder / f"transformers-{transformers.__version__}.dist-info").exists():
-        pytest.skip("the other tests run with this release")
-    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", __file__]
-    command += [Path(__file__).with_name(f"test_{name}.py") for name in ("runner", "statistics")]
-    command += ["-k", "not another and not llm_compressors"]
-    command += [
-        "--disable-plugin-autoload",
-        "-p",
-        "xdist",
-    ]  # Plugins belong to this venv's releases.
-    environment = {k: v for k, v in os.environ.items() if not k.startswith("PYTEST_")}
-    environment["PYTHONPATH"] = os.pathsep.join([str(folder), os.environ.get("PYTHONPATH", "")])
-    result = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout[-5000:]

@@ -67,7 +67,8 @@ def loading_faults(model, saved, family, decisions, recipe):
 
 
 @pytest.mark.parametrize("part", range(PARTS))
-def test_only_linear_layers_are_quantized_and_all_other_ones_are_ignored(part):
+def test_only_linear_layers_are_quantized_and_all_other_ones_are_ignored(part, monkeypatch):
+    monkeypatch.setattr(re, "_MAXCACHE", 100_000)  # transformers compiles each tensor's name.
     models = ((kind, skeleton(kind)) for kind in MODEL_TYPES[part::PARTS])
     results = {kind: faults(model) for kind, model in models if model is not None}
     assert sum(found is not None for found in results.values()) > 40

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import time
 
+import msgspec
 import pytest
 import torch
 from checkpoints import COMMAND, flip_bit, load, read_json, recipe_file, run, snapshot
@@ -24,6 +25,7 @@ from tiny_models import (
 
 import fp8conv
 from fp8conv import InputError
+from fp8conv.cli.text import result_fields
 from fp8conv.model.fitting import block, fit, solver
 
 LLAMA, EXPERTS = "LlamaForCausalLM", "Qwen3MoeForCausalLM"
@@ -331,18 +333,18 @@ def test_an_unfinished_fit_is_not_thrown_away_for_another(tmp_path, source, shor
 def test_a_killed_command_resumes_and_says_what_it_did(tmp_path, monkeypatch):
     monkeypatch.setitem(MODELS[LLAMA], "num_hidden_layers", 8)
     source, out = with_outliers(LLAMA, tmp_path / "in"), tmp_path / "out"
-    arguments = ["quantize", source, out, "-r", "int8", "--fit", "--tokens", "2048"]
+    arguments = ["quantize", source, out, "-r", "int8", "--fit", "--tokens", "1024"]
     with subprocess.Popen([*COMMAND, *map(str, arguments)]) as process:
         while process.poll() is None and len(list(out.glob(".fp8conv-work/*.part"))) < 3:
             time.sleep(0.01)
         process.kill()
     assert process.returncode == -signal.SIGKILL
     printed = " ".join(run(*arguments).stdout.split())
-    for part in ("blocks resumed", "2,048 tokens of its own text", "held-out", "input_layernorm"):
+    for part in ("blocks resumed", "1,024 tokens of its own text", "held-out", "input_layernorm"):
         assert part in printed
-    whole = run(*arguments[:2], tmp_path / "whole", *arguments[3:], "--json")
+    whole = fp8conv.quantize(source, tmp_path / "whole", "int8", fit=True, tokens=1024)
     assert snapshot(out) == snapshot(tmp_path / "whole")
-    assert json.loads(whole.stdout)["fit"]["held_out_tokens"] == 256
+    assert json.loads(msgspec.json.encode(result_fields(whole)))["fit"]["held_out_tokens"] == 256
 
 
 def test_the_text_itself_is_not_published(tmp_path, smollm):
