@@ -177,9 +177,10 @@ def run_without(module, command):
     return subprocess.run(line, capture_output=True, text=True)
 
 
-def test_a_closed_pipe_is_no_traceback(folder):
+@pytest.mark.parametrize("command", ["inspect in", "--help", "verify --help"])
+def test_a_closed_pipe_is_no_traceback(folder, command):
     with subprocess.Popen(
-        [*COMMAND, "inspect", "in"], stdout=subprocess.PIPE, stderr=subprocess.PIPE
+        [*COMMAND, *command.split()], stdout=subprocess.PIPE, stderr=subprocess.PIPE
     ) as process:
         process.stdout.close()
         assert (process.stderr.read(), process.wait()) == (b"", 3)

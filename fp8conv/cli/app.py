@@ -13,7 +13,23 @@ from fp8conv.cli.driver import wake_driver
 from fp8conv.cli.session import INTERRUPTED, MACHINE_FAILED, finish, session, show
 
 
-class _Commands(click.Group):
+def _help(context: click.Context, option: click.Parameter, wanted: bool) -> None:
+    if wanted and not context.resilient_parsing:
+        show(context.get_help())
+        context.exit()
+
+
+class _Command(click.Command):
+    def get_help_option(self, ctx: click.Context) -> click.Option | None:
+        """click's own would exit with 1, that a check failed, if the help cannot be written."""
+        if option := super().get_help_option(ctx):
+            option.callback = _help
+        return option
+
+
+class _Commands(_Command, click.Group):
+    command_class = _Command
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         """Help lists them as they are defined here, and not by the alphabet."""
         return list(self.commands)
