@@ -150,13 +150,18 @@ struct Packed {
 
   // Takes the words that start `skip` bytes, less than a vector, into the window.
   DEVICE void extract(uint32_t (&window)[kWords + kVector], int skip) {
-#pragma unroll
-    for (int step = kVector / 2; step; step /= 2)
-#pragma unroll
-      for (int w = 0; w < kWords + step; ++w)
-        window[w] = skip & 4 * step ? window[w + step] : window[w];
+    if constexpr (kVector > 2) drop_words<2>(window, skip & 8);
+    if constexpr (kVector > 1) drop_words<1>(window, skip & 4);
 #pragma unroll
     for (int w = 0; w < kWords; ++w) words[w] = __funnelshift_r(window[w], window[w + 1], 8 * skip);
+  }
+
+  // The count must be a constant. With a loop over counts, nvcc indexes the registers at run time,
+  // which takes hundreds of instructions.
+  template <int kCount>
+  static DEVICE void drop_words(uint32_t (&window)[kWords + kVector], bool drops) {
+#pragma unroll
+    for (int w = 0; w < kWords + kCount; ++w) window[w] = drops ? window[w + kCount] : window[w];
   }
 };
 
