@@ -22,9 +22,10 @@ struct IndexDivider {
   }
 };
 
+// None of the three is negative. Without signs, the sum is one instruction.
 template <class T>
 DEVICE T* offset(T* matrix, int row, int64_t pitch, int col) {
-  return matrix + (int64_t(row) * int(pitch) + col);
+  return matrix + (uint64_t(uint32_t(row)) * uint32_t(pitch) + uint32_t(col));
 }
 
 // An unaligned chunk is waited for as soon as it is read. So a thread that reads several asks for

@@ -13,6 +13,55 @@ int64_t group_bytes(const Task& task) {
   return task.group_rows * ceil_div(task.group_cols, 16) * 16 * size_of(task.dtype);
 }
 
+// Copies a group's chunks of 16 values to shared memory, in pieces of 16 bytes. Afterwards a thread
+// may read every piece whose number is its own, modulo the size of the block.
+template <Dtype D>
+DEVICE void hold(const Task& task, const IndexDivider& per_row, int top, int left, int width,
+                 int chunks, uint4* held) {
+  constexpr int kPieces = size_of(D), kPerPiece = 16 / kPieces;
+  using Piece = Values<D, kPerPiece>;
+#pragma unroll 1
+  for (int i = threadIdx.x; i < chunks * kPieces; i += blockDim.x) {
+    const int down = per_row.quotient(i / kPieces),
+              col = i * kPerPiece - down * per_row.divisor * 16;
+    const auto* from = Piece::address(task, top + down, left + col);
+    if (Piece::whole(from, width - col)) {
+      __pipeline_memcpy_async(held + i, from, 16);
+    } else {
+      Piece piece;
+      piece.load(from, width - col, is_inner(task, top + down));
+      held[i] = reinterpret<uint4>(piece);
+    }
+  }
+  __pipeline_commit();
+  __pipeline_wait_prior(0);
+}
+
+// The same for rows that must be shifted in registers, which costs less for a whole chunk at once.
+template <Dtype D>
+DEVICE void hold_unaligned(const Task& task, const IndexDivider& per_row, int top, int left,
+                           int width, int chunks, uint4* held) {
+  using Chunk = Values<D, 16>;
+#pragma unroll 1
+  for (int i = threadIdx.x + blockDim.x; i < chunks; i += blockDim.x) {
+    const int down = per_row.quotient(i);
+    Chunk::ask_for(task, top + down, left + (i - down * per_row.divisor) * 16);
+  }
+#pragma unroll 1
+  for (int i = threadIdx.x; i < chunks; i += blockDim.x) {
+    const int down = per_row.quotient(i), col = (i - down * per_row.divisor) * 16;
+    Chunk chunk;
+    chunk.load(Chunk::address(task, top + down, left + col), width - col,
+               is_inner(task, top + down));
+#pragma unroll
+    for (int piece = 0; piece < size_of(D); ++piece) {
+      const uint32_t* w = chunk.words + 4 * piece;
+      held[i * size_of(D) + piece] = {w[0], w[1], w[2], w[3]};
+    }
+  }
+  __syncthreads();
+}
+
 template <Dtype D, Element E, bool kMeasure>
 __global__ void __launch_bounds__(2 * kThreads, kMeasure ? 2 : 3)
     block_kernel(const Task task, const IndexDivider grid_cols, const IndexDivider per_row,
@@ -29,28 +78,10 @@ __global__ void __launch_bounds__(2 * kThreads, kMeasure ? 2 : 3)
     const int chunks = min(int(task.group_rows), int(task.rows) - top) * per_row.divisor;
     const int width = min(int(task.group_cols), int(task.cols) - left);
 
-    if (Piece::has_unaligned_rows(task)) {
-#pragma unroll 1
-      for (int i = threadIdx.x; i < chunks; i += blockDim.x) {
-        const int down = per_row.quotient(i);
-        Piece::ask_for(task, top + down, left + (i - down * per_row.divisor) * 16);
-      }
-    }
-#pragma unroll 1
-    for (int i = threadIdx.x; i < chunks * kPieces; i += blockDim.x) {
-      const int down = per_row.quotient(i / kPieces),
-                col = i * kPerPiece - down * per_row.divisor * 16;
-      const auto* from = Piece::address(task, top + down, left + col);
-      if (Piece::whole(from, width - col)) {
-        __pipeline_memcpy_async(held + i, from, 16);
-      } else {
-        Piece piece;
-        piece.load(from, width - col, is_inner(task, top + down));
-        held[i] = reinterpret<uint4>(piece);
-      }
-    }
-    __pipeline_commit();
-    __pipeline_wait_prior(0);
+    if (Piece::has_unaligned_rows(task))
+      hold_unaligned<D>(task, per_row, top, left, width, chunks, held);
+    else
+      hold<D>(task, per_row, top, left, width, chunks, held);
 
     Piece largest{};
 #pragma unroll 4
