@@ -43,11 +43,6 @@ DEVICE void hold_unaligned(const Task& task, const IndexDivider& per_row, int to
                            int width, int chunks, uint4* held) {
   using Chunk = Values<D, 16>;
 #pragma unroll 1
-  for (int i = threadIdx.x + blockDim.x; i < chunks; i += blockDim.x) {
-    const int down = per_row.quotient(i);
-    Chunk::ask_for(task, top + down, left + (i - down * per_row.divisor) * 16);
-  }
-#pragma unroll 1
   for (int i = threadIdx.x; i < chunks; i += blockDim.x) {
     const int down = per_row.quotient(i), col = (i - down * per_row.divisor) * 16;
     Chunk chunk;
