@@ -48,6 +48,12 @@ struct Packed {
     words[i / kPerWord] = kept | uint32_t(item) << (i % kPerWord * 8 * sizeof(T));
   }
 
+  // The 16 bytes that start at byte `16 * i`.
+  DEVICE uint4 piece(int i) const {
+    const uint32_t* w = words + 4 * i;
+    return {w[0], w[1], w[2], w[3]};
+  }
+
   // Drops the first item and appends one. Loops use it where an index would spill the registers.
   DEVICE void shift_in(uint32_t item) {
 #pragma unroll

@@ -38,6 +38,7 @@ DEVICE void hold(const Task& task, const IndexDivider& per_row, int top, int lef
 }
 
 // The same for rows that must be shifted in registers, which costs less for a whole chunk at once.
+// It does not prefetch, as that slows 128x128 groups more than it helps rows.
 template <Dtype D>
 DEVICE void hold_unaligned(const Task& task, const IndexDivider& per_row, int top, int left,
                            int width, int chunks, uint4* held) {
@@ -49,10 +50,8 @@ DEVICE void hold_unaligned(const Task& task, const IndexDivider& per_row, int to
     chunk.load(Chunk::address(task, top + down, left + col), width - col,
                is_inner(task, top + down));
 #pragma unroll
-    for (int piece = 0; piece < size_of(D); ++piece) {
-      const uint32_t* w = chunk.words + 4 * piece;
-      held[i * size_of(D) + piece] = {w[0], w[1], w[2], w[3]};
-    }
+    for (int piece = 0; piece < size_of(D); ++piece)
+      held[i * size_of(D) + piece] = chunk.piece(piece);
   }
   __syncthreads();
 }

@@ -147,10 +147,8 @@ __global__ void __launch_bounds__(kThreads, kMeasure ? 2 : 4)
     for (int i = 0; i < kRounds; ++i) {
       const int chunk = i * kThreads + threadIdx.x, row = chunk / kAcross;
 #pragma unroll
-      for (int piece = 0; piece < kPieces; ++piece) {
-        const uint32_t* w = values[i].words + 4 * piece;
-        tile[row][(chunk % kAcross * kPieces + piece) ^ row / 16] = {w[0], w[1], w[2], w[3]};
-      }
+      for (int piece = 0; piece < kPieces; ++piece)
+        tile[row][(chunk % kAcross * kPieces + piece) ^ row / 16] = values[i].piece(piece);
     }
     __syncthreads();
 
